@@ -1,0 +1,133 @@
+"""Settings: `[tool.shapecheck]` in the nearest pyproject.toml, under the environment."""
+
+import dataclasses
+import functools
+import os
+import sys
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from shapecheck.core.errors import SettingsError, suggestion
+from shapecheck.core.text import decode, parse_bytes
+from shapecheck.core.versions import parse_versions
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    mode: str = "off" if sys.flags.optimize else "raise"
+    cases: Path | None = None
+    values: str = "host"
+    ignore: tuple[str, ...] = ()
+    versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    memory_budget: int | None = None
+    contracts: tuple[str, ...] = ()
+    file: Path | None = None
+
+
+def _one_of(*valid: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = str(value).strip().lower()
+        if word not in valid:
+            raise ValueError(f"{value!r} is not one of {', '.join(valid)}{suggestion(value, valid, 0)}")
+        return word
+
+    return parse
+
+
+def _names(value: object) -> tuple[str, ...]:
+    if not isinstance(value, list) or not all(isinstance(name, str) and name.strip() for name in value):
+        raise ValueError(f"expected a list of names, not {value!r}")
+    return tuple(name.strip() for name in value)
+
+
+def _folder(value: object) -> Path:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"expected the path of a folder, not {value!r}")
+    return Path(os.path.expanduser(value))
+
+
+_PARSERS: dict[str, Callable[[object], Any]] = {
+    "mode": _one_of("raise", "warn", "off"),
+    "cases": _folder,
+    "values": _one_of("host", "all"),
+    "ignore": _names,
+    "versions": parse_versions,
+    "memory-budget": parse_bytes,
+    "contracts": _names,
+}
+_VARIABLES = {
+    "SHAPECHECK": "mode",
+    "SHAPECHECK_CASES": "cases",
+    "SHAPECHECK_VALUES": "values",
+    "SHAPECHECK_IGNORE": "ignore",
+}
+
+
+def parse_table(table: object, where: str, allowed: Collection[str] = _PARSERS) -> dict[str, Any]:
+    """The fields of `Settings` that a table gives. `where` names the table in messages."""
+    if not isinstance(table, dict):
+        raise SettingsError(f"{where}: expected a table of settings, not {table!r}")
+    fields = {}
+    for key, value in table.items():
+        if key in _PARSERS and key not in allowed:
+            raise SettingsError(f"{where}: {key!r} cannot be set here, only {', '.join(allowed)}")
+        if key not in allowed:
+            raise SettingsError(f"{where}: unknown key {key!r}{suggestion(key, allowed, 0)}")
+        try:
+            fields[key.replace("-", "_")] = _PARSERS[key](value)
+        except ValueError as error:
+            raise SettingsError(f"{where}: {key}: {error}") from None
+    return fields
+
+
+def split_names(text: str) -> list[str]:
+    """Comma-separated rule names. A rule named by its text may have commas inside brackets."""
+    names, depth = [""], 0
+    for character in text:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and depth <= 0:
+            names.append("")
+        else:
+            names[-1] += character
+    return [name.strip() for name in names if name.strip()]
+
+
+@functools.cache
+def _from_file() -> Settings:
+    here = Path.cwd()
+    file = next((p for folder in (here, *here.parents) if (p := folder / "pyproject.toml").is_file()), None)
+    if file is None:
+        return Settings()
+    try:
+        tools = tomllib.loads(decode(file.read_bytes())).get("tool", {})
+    except (OSError, ValueError, RecursionError) as error:
+        raise SettingsError(f"{file}: cannot be read: {error}") from None
+    table = tools.get("shapecheck", {}) if isinstance(tools, dict) else {}
+    fields = parse_table(table, f"{file}: [tool.shapecheck]")
+    if "cases" in fields:
+        fields["cases"] = file.parent / fields["cases"]
+    return Settings(**fields, file=file)
+
+
+@functools.lru_cache(maxsize=1)
+def _with_environment(*texts: str | None) -> Settings:
+    fields: dict[str, Any] = {}
+    for (variable, key), text in zip(_VARIABLES.items(), texts, strict=True):
+        if text and text.strip():
+            value = split_names(text) if key == "ignore" else text
+            fields |= parse_table({key: value}, f"environment variable {variable}")
+    if "cases" in fields:
+        fields["cases"] = fields["cases"].absolute()
+    return dataclasses.replace(_from_file(), **fields)
+
+
+def current() -> Settings:
+    return _with_environment(*map(os.environ.get, _VARIABLES))
+
+
+def forget() -> None:
+    """Read the file again at the next use."""
+    _from_file.cache_clear()
+    _with_environment.cache_clear()

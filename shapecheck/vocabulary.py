@@ -1,0 +1,270 @@
+"""The helpers that contracts are written with. Each works on real, described and symbolic values."""
+
+import itertools
+import operator
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from shapecheck.core import registry, settings, versions
+from shapecheck.core.described import NO_VALUES, Described, is_array, is_tensor
+from shapecheck.core.dtypes import ITEMSIZE, dtype_name, dtype_named, holds_integers
+from shapecheck.core.judgement import NO_ACCELERATOR, active
+from shapecheck.core.origins import origin_of
+from shapecheck.core.reading import is_capturing, read
+from shapecheck.core.requiring import Stop
+from shapecheck.core.terms import Broken, Term
+from shapecheck.core.unknown import Unknown, Unreadable
+
+__all__ = [
+    "Array",
+    "blocks_in_range",
+    "blocks_needed",
+    "chip",
+    "contiguous",
+    "differences",
+    "dtype",
+    "each_at_least",
+    "each_at_most",
+    "in_capture",
+    "integer",
+    "is_lengths",
+    "itemsize",
+    "lengths",
+    "memory_budget",
+    "non_decreasing",
+    "not_covered",
+    "on_device",
+    "on_host",
+    "plan",
+    "planned",
+    "same_values",
+    "tensor",
+    "version_in",
+]
+
+# The array type for annotations in a module that does not import torch: `Int32[Array, "B"]`.
+Array = Any
+
+
+def _settings() -> settings.Settings:
+    judgement = active.get()
+    return judgement.settings if judgement else settings.current()
+
+
+def _version(package: str) -> str | None:
+    name = versions.canonical(package)
+    if (judgement := active.get()) is not None:
+        judgement.packages |= {name}
+    return _settings().versions.get(name) or versions.installed(name)
+
+
+def _values(array: Any) -> Any:
+    if not isinstance(array, Described):
+        return read(array)
+    if array.values is None:
+        raise Unreadable(NO_VALUES)
+    return array.values
+
+
+@Term("{0} is {value}")
+def dtype(value: Any) -> str:
+    """The name of a dtype, or of a tensor's: `"bfloat16"`."""
+    return dtype_name(getattr(value, "dtype", value))
+
+
+@Term("{0} has {value}-byte items")
+def itemsize(value: Any) -> int:
+    """Bytes per element of a tensor, a dtype or a dtype's name."""
+    return ITEMSIZE[dtype(value)]
+
+
+@Term()
+def contiguous(array: Any) -> bool | Broken:
+    if array.is_contiguous():
+        return True
+    return Broken(f"{{0}} has shape {list(array.shape)} and strides {list(array.stride())}")
+
+
+@Term(same=True)
+def integer(value: Any) -> int:
+    """An integer that may be given as a NumPy scalar or a 0-d tensor."""
+    return int(_values(value)) if is_array(value) else value
+
+
+@Term()
+def is_lengths(value: Any) -> bool | Broken:
+    """Whether this is a list, tuple, 1-D tensor or 1-D array of integers."""
+    if isinstance(value, list | tuple | range):
+        try:
+            operator.index(sum(value))
+        except TypeError:
+            return Broken("{0} holds more than integers")
+        return True
+    if is_array(value) and value.ndim == 1 and holds_integers(value.dtype):
+        return True
+    return Broken("{0} is not a flat sequence of integers")
+
+
+@Term(same=True)
+def lengths(value: Any) -> list[int]:
+    """A sequence or tensor of integers as a list. If it cannot be read, only `len` of it works."""
+    if type(value) is list:
+        return value
+    try:
+        found = _values(value)
+    except Unreadable as reason:
+        return Unknown(reason, len(value))  # type: ignore[return-value]
+    return found.tolist() if hasattr(found, "tolist") else list(found)
+
+
+@Term()
+def differences(offsets: Sequence[int], start: int | None = None) -> list[int]:
+    """The length of each request, from cumulative lengths. Give `start=0` if they lack a leading zero."""
+    if isinstance(offsets, Unknown):
+        return Unknown(offsets._reason, max(len(offsets) - (start is None), 0))  # type: ignore[return-value]
+    ends = offsets if start is None else [start, *offsets]
+    return list(map(operator.sub, ends[1:], ends))
+
+
+@Term()
+def non_decreasing(values: Sequence[int]) -> bool | Broken:
+    if sorted(values) == list(values):
+        return True
+    at = next(at for at in range(1, len(values)) if values[at] < values[at - 1])
+    return Broken(f"{{0}} falls from {values[at - 1]} to {values[at]} at index {at}")
+
+
+@Term()
+def each_at_least(values: Sequence[int], low: int) -> bool | Broken:
+    if not values or min(values) >= low:
+        return True
+    at = next(at for at, value in enumerate(values) if value < low)
+    return Broken(f"{{0}} has {values[at]} at index {at}, below {low}")
+
+
+@Term()
+def each_at_most(values: Sequence[int], high: int | Sequence[int]) -> bool | Broken:
+    """`high` is one bound for all, or a list with a bound for each."""
+    if not isinstance(high, list) and (not values or max(values) <= high):  # type: ignore[operator]
+        return True
+    bounds: Any = high if isinstance(high, list) else itertools.repeat(high)
+    for at, (value, bound) in enumerate(zip(values, bounds, strict=False)):
+        if value > bound:
+            return Broken(f"{{0}} has {value} at index {at}, but {{1}} allows {bound}")
+    return True
+
+
+@Term()
+def same_values(left: Sequence[int], right: Sequence[int]) -> bool | Broken:
+    if len(left) != len(right):
+        return Broken(f"{{0}} has {len(left)} entries, but {{1}} has {len(right)}")
+    if list(left) == list(right):
+        return True
+    at = next(at for at in range(len(left)) if left[at] != right[at])
+    return Broken(f"{{0}} has {left[at]} at index {at}, but {{1}} has {right[at]}")
+
+
+@Term("{0} needs {value} blocks")
+def blocks_needed(key_lengths: Sequence[int], block_size: int) -> int:
+    return -sum([length // -block_size for length in key_lengths])
+
+
+@Term()
+def blocks_in_range(table: Any, key_lengths: Sequence[int], block_size: int, blocks: int) -> bool | Broken:
+    """Whether every entry of a block table that the lengths reach names one of `blocks` blocks."""
+    found = _values(table)
+    import numpy as np
+
+    entries = found.detach().cpu().numpy() if is_tensor(found) else np.asarray(found).reshape(table.shape)
+    reach = np.asarray(list(key_lengths), dtype=np.int64)[: len(entries), None]
+    entries = entries[: len(reach)]
+    wrong = (np.arange(entries.shape[1]) * block_size < reach) & ((entries < 0) | (entries >= blocks))
+    if not wrong.any():
+        return True
+    row, column = np.argwhere(wrong)[0]
+    return Broken(f"{{0}}[{row}, {column}] is {entries[row, column]}, but the cache has {blocks} blocks")
+
+
+def _is_on_host(array: Any) -> bool:
+    if isinstance(array, Described):
+        return array.is_cpu
+    if not is_tensor(array):
+        return True
+    if array.is_meta:
+        raise Unreadable("a meta tensor is on no device")
+    if not array.is_cpu:
+        return False
+    judgement = active.get()
+    given = judgement.arguments.values() if judgement else ()
+    if not any(is_tensor(other) and not other.is_cpu and not other.is_meta for other in given):
+        raise Unreadable(NO_ACCELERATOR)
+    return True
+
+
+@Term()
+def on_host(array: Any) -> bool | Broken:
+    """Skipped when no tensor of the call is on an accelerator, as is `on_device`."""
+    return _is_on_host(array) or Broken("{0} is on the device")
+
+
+@Term()
+def on_device(*arrays: Any) -> bool | Broken:
+    """Whether each of these that is not None is on the accelerator."""
+    for at, array in enumerate(arrays):
+        if array is not None and _is_on_host(array):
+            return Broken(f"{{{at}}} is on the host")
+    return True
+
+
+@Term()
+def in_capture() -> bool:
+    """Whether the call is being recorded into a graph."""
+    return is_capturing()
+
+
+@Term()
+def version_in(package: str, specifier: str) -> bool:
+    """Whether the package is known to be in a range such as `">=0.10.1,<0.17"`. False if unknown."""
+    version = _version(package)
+    return version is not None and versions.satisfies(version, specifier)
+
+
+@Term("the chip is {value}")
+def chip() -> str | None:
+    """`"A2"`, `"A3"`, `"310P"` or `"950"` if the `versions` setting names a chip."""
+    return _version("chip")
+
+
+@Term("the budget is {value} bytes")
+def memory_budget() -> int | None:
+    return _settings().memory_budget
+
+
+@Term()
+def not_covered(reason: str) -> NoReturn:
+    """Leave the contract for a kind of call that it does not know. The rules after this count as skipped."""
+    raise Stop(reason)
+
+
+@Term(plain=False)
+def tensor(shape: Sequence[Any], element_type: Any) -> Any:
+    """Describes a result. `element_type` is a dtype or its name."""
+    return Described(shape, dtype_named(element_type) if isinstance(element_type, str) else element_type)
+
+
+@Term(plain=False)
+def plan(sizes: Sequence[int], element_type: Any) -> Any:
+    """Describes a 1-D result, with one of these `sizes`, whose origin a later call can ask for."""
+    result = tensor([sizes[0] if len(set(sizes)) == 1 else Unknown("the plan's size is not known")], element_type)
+    result.is_plan = True
+    return result
+
+
+@Term(plain=False)
+def planned(array: Any, planner: str) -> Any:
+    """The arguments, as attributes, of the call of `planner` that returned this plan."""
+    call = origin_of(array)
+    if call is None or registry.canonical(call.op) != planner:
+        raise Unreadable("the plan's origin is not known")
+    return SimpleNamespace(**{**registry.contracts_for(planner)[0].defaults, **call.arguments})
