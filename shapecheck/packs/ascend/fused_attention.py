@@ -1,0 +1,111 @@
+"""`torch_npu.npu_fused_infer_attention_score`. `workspace` and `out` belong to its `.out` overload."""
+
+from typing import Any
+
+from jaxtyping import Int32, Shaped
+
+from shapecheck.core.contracts import contract_for
+from shapecheck.packs.ascend.attention_checks import any_given, result_dtype
+from shapecheck.packs.ascend.fused_checks import check_call
+from shapecheck.vocabulary import Array
+
+_RENAMED = {
+    "scale_value": "scale",
+    "softmax_scale": "scale",
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "num_query_heads": "num_heads",
+    "head_num": "num_heads",
+    "num_kv_heads": "num_key_value_heads",
+    "return_softmax_lse": "softmax_lse_flag",
+    "attn_mask": "atten_mask",
+}
+
+
+@contract_for(
+    "torch_npu.npu_fused_infer_attention_score",
+    aliases=["torch.ops.npu.npu_fused_infer_attention_score"],
+    renamed=_RENAMED,
+)
+def npu_fused_infer_attention_score(
+    query: Shaped[Array, "..."],
+    key: Shaped[Array, "..."],
+    value: Shaped[Array, "..."],
+    *,
+    pse_shift: Array | None = None,
+    atten_mask: Array | None = None,
+    actual_seq_lengths: Any = None,
+    actual_seq_lengths_kv: Any = None,
+    dequant_scale1: Array | None = None,
+    quant_scale1: Array | None = None,
+    dequant_scale2: Array | None = None,
+    quant_scale2: Array | None = None,
+    quant_offset2: Array | None = None,
+    antiquant_scale: Array | None = None,
+    antiquant_offset: Array | None = None,
+    key_antiquant_scale: Array | None = None,
+    key_antiquant_offset: Array | None = None,
+    value_antiquant_scale: Array | None = None,
+    value_antiquant_offset: Array | None = None,
+    block_table: Int32[Array, "rows columns"] | None = None,
+    query_padding_size: Array | None = None,
+    kv_padding_size: Array | None = None,
+    key_shared_prefix: Array | None = None,
+    value_shared_prefix: Array | None = None,
+    actual_shared_prefix_len: Any = None,
+    query_rope: Array | None = None,
+    key_rope: Array | None = None,
+    key_rope_antiquant_scale: Array | None = None,
+    num_heads: int = 1,
+    scale: float = 1.0,
+    pre_tokens: int = 2147483647,
+    next_tokens: int = 2147483647,
+    input_layout: str = "BSH",
+    num_key_value_heads: int = 0,
+    sparse_mode: int = 0,
+    inner_precise: int = 0,
+    block_size: int = 0,
+    antiquant_mode: int = 0,
+    key_antiquant_mode: int = 0,
+    value_antiquant_mode: int = 0,
+    softmax_lse_flag: bool = False,
+    workspace: Array | None = None,
+    out: Any = None,
+) -> tuple[Array, Array]:
+    quantised = any_given(
+        dequant_scale1,
+        quant_scale1,
+        dequant_scale2,
+        quant_scale2,
+        quant_offset2,
+        antiquant_scale,
+        antiquant_offset,
+        key_antiquant_scale,
+        key_antiquant_offset,
+        value_antiquant_scale,
+        value_antiquant_offset,
+        key_rope_antiquant_scale,
+    )
+    return check_call(
+        query,
+        key,
+        value,
+        mask=atten_mask,
+        query_lengths=actual_seq_lengths,
+        key_lengths=actual_seq_lengths_kv,
+        block_table=block_table,
+        query_rope=query_rope,
+        key_rope=key_rope,
+        heads=num_heads,
+        kv_heads=num_key_value_heads or num_heads,
+        scale=scale,
+        pre_tokens=pre_tokens,
+        next_tokens=next_tokens,
+        input_layout=input_layout,
+        sparse_mode=sparse_mode,
+        block_size=block_size,
+        quantised=quantised,
+        with_lse=softmax_lse_flag,
+        out_dtype=result_dtype(query, query_rope, quant_scale2),
+        out=out,
+    )

@@ -1,0 +1,126 @@
+"""Rules that the FlashAttention kernels and their planner share."""
+
+from typing import Any
+
+from shapecheck.core.requiring import require
+from shapecheck.core.rules import Rule
+from shapecheck.packs import common
+from shapecheck.vocabulary import (
+    Array,
+    contiguous,
+    differences,
+    dtype,
+    each_at_least,
+    each_at_most,
+    integer,
+    lengths,
+    non_decreasing,
+)
+
+API = "source: vllm-project/flash-attention 617264c1, csrc/flash_attn/flash_api.cpp and hopper/flash_api.cpp"
+WRAPPER = "source: vllm-project/flash-attention 617264c1, vllm_flash_attn/flash_attn_interface.py"
+KERNELS = "source: vllm-project/flash-attention 617264c1, the kernels; nothing checks it"
+FP8 = "float8_e4m3fn"
+
+ON_DEVICE = Rule(
+    "tensor-on-host",
+    "every tensor of this call must be on the GPU",
+    hint="pass the device copy, not the one kept for the scheduler",
+    source=API + "; vllm#44264",
+)
+NOT_CONTIGUOUS = Rule(
+    "not-contiguous",
+    "the kernel steps through this tensor one element at a time",
+    hint="call .contiguous() on it",
+    source=API,
+)
+ROWS = Rule(
+    "offsets-exceed-rows",
+    "the kernel would read past the last row",
+    hint="slice the tensor to no fewer rows than the offsets cover",
+    source=KERNELS,
+)
+MAX_LENGTH = Rule(
+    "max-length-too-small",
+    "the kernel sizes its work by the maximum, so a longer request is computed wrongly",
+    hint="take the maximum over this very batch",
+    source=KERNELS,
+)
+DECODE_ROWS = Rule(
+    "decode-rows-mismatch",
+    "grouped-query decode in FlashAttention 2 ignores the offsets and takes row i for request i",
+    hint="pad the requests together with the tokens",
+    source=API,
+)
+ALIBI = Rule(
+    "alibi-slopes",
+    "ALiBi slopes are float32, of shape (heads,) or (batch, heads)",
+    hint="pass the slopes of this rank's heads",
+    source=API,
+)
+FIRST_OFFSET = Rule(
+    "offsets-not-from-zero",
+    "rows before the first offset are never written",
+    "warning",
+    hint="offsets begin with a zero: lengths 5, 4 are [0, 5, 9]",
+    source=KERNELS,
+)
+CAUSAL_ROWS = Rule(
+    "causal-rows-without-keys",
+    "the causal mask is aligned bottom right, so the first rows of this request attend to nothing",
+    "warning",
+    hint="count the new tokens in the key lengths",
+    source=KERNELS,
+)
+
+
+def check_offsets(offsets: Array) -> None:
+    ends = lengths(offsets)
+    require(ends[0] >= 0, common.NEGATIVE_LENGTH)
+    require(non_decreasing(ends), common.NOT_CUMULATIVE)
+
+
+def check_packed(array: Array, offsets: Array, longest: Any) -> None:
+    """Rows past the last offset are legal: that is how vLLM pads for CUDA graphs."""
+    require(contiguous(offsets), NOT_CONTIGUOUS)
+    check_offsets(offsets)
+    require(lengths(offsets)[-1] <= array.shape[0], ROWS)
+    request_lengths = differences(lengths(offsets))
+    require(each_at_most(request_lengths, integer(longest)), MAX_LENGTH)
+
+
+def check_used_keys(used: Array, longest: Any) -> None:
+    require(each_at_least(lengths(used), 0), common.NEGATIVE_LENGTH)
+    require(each_at_most(lengths(used), integer(longest)), MAX_LENGTH)
+
+
+def check_table(k: Array, block_table: Array, key_lengths: list[int], batch: int) -> None:
+    require(block_table.shape[0] == batch, common.TABLE_ROWS)
+    require(block_table.stride(-1) == 1, NOT_CONTIGUOUS)
+    common.check_blocks(block_table, key_lengths, k.shape[1], k.shape[0])
+
+
+def check_alibi(alibi_slopes: Array, batch: int, heads: int) -> None:
+    require(dtype(alibi_slopes) == "float32", ALIBI)
+    require(alibi_slopes.shape in ((heads,), (batch, heads)), ALIBI)
+
+
+def check_advice(cu_seqlens_q: Array, key_lengths: list[int], causal: bool) -> None:
+    require(lengths(cu_seqlens_q)[0] == 0, FIRST_OFFSET)
+    if causal:
+        query_lengths = differences(lengths(cu_seqlens_q))
+        require(
+            all(keys == 0 or rows <= keys for rows, keys in zip(query_lengths, key_lengths, strict=False)),
+            CAUSAL_ROWS,
+        )
+
+
+def window_of(
+    window_size: Any, causal: bool, max_seqlen_q: int, max_seqlen_k: int, keeps_causal: bool
+) -> tuple[int, int]:
+    """The window as the kernel applies it: -1 for no bound, and (-1, 0) for causal."""
+    left, right = (-1, -1) if window_size is None else window_size
+    left = -1 if left < 0 or left >= max_seqlen_k - 1 else left
+    right = -1 if right < 0 or right >= max_seqlen_q - 1 else right
+    single_row = max_seqlen_q == 1 and left == -1 and right == -1 and not keeps_causal
+    return (left, 0 if causal and not single_row else right)
