@@ -1,0 +1,3 @@
+from shapecheck.cli.main import main
+
+main(prog_name="shapecheck")

@@ -1,0 +1,1 @@
+"""Case files: the format, saving and replay."""

@@ -1,0 +1,138 @@
+"""Saves a violation as a case file."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import uuid
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from shapecheck.cases.files import FORMAT
+from shapecheck.cases.values import Encoder
+from shapecheck.core import registry
+from shapecheck.core.described import Call, is_tensor
+from shapecheck.core.judgement import NO_ACCELERATOR, WAIVED, Judgement
+from shapecheck.core.origins import origin_of
+from shapecheck.core.versions import installed
+
+MAX_PER_RULE = 20
+MAX_CASES = 500
+_PLACEMENT = frozenset({"device", "is_cpu", "is_cuda", "is_npu", "get_device"})
+
+_full: set[tuple[Path, str]] = set()
+
+
+def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collection[str]) -> Path | None:
+    """Write the case unless the folder has it or is full, and return its path if it is there."""
+    findings = judgement.findings + judgement.repeats
+    first = min(findings, key=lambda finding: finding.level)
+    stem = f"{_slug(judgement.op.rpartition('.')[2])}--{_slug(first.rule)}--"
+    if (folder, stem) in _full:
+        return None
+    calls = _calls(judgement, capturing, attributes)
+    digest = hashlib.sha256(json.dumps([calls, [f.rule for f in findings]], sort_keys=True).encode()).hexdigest()
+    path = folder / f"{stem}{digest[:12]}.json"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    names = [name for name in os.listdir(folder) if re.search(r"--[0-9a-f]{12}\.json$", name)]
+    if len(names) >= MAX_CASES or sum(name.startswith(stem) for name in names) >= MAX_PER_RULE:
+        _full.add((folder, stem))
+        return None
+    title = first.message if first in judgement.findings else first.rule
+    blames = [name for finding in findings for name in finding.parameters if name in judgement.arguments]
+    write(path, case_data(title, first.location, first.level, blames, _settings(judgement), calls))
+    return path
+
+
+def case_data(
+    title: str, source: str, level: str, blames: list[str], settings: dict[str, Any], calls: list[Any]
+) -> dict[str, Any]:
+    case = {
+        "format": FORMAT,
+        "title": title,
+        "source": source,
+        "expect": "violation" if level == "error" else "warning",
+        "blames": list(dict.fromkeys(blames)),
+        "settings": settings,
+        "calls": calls,
+    }
+    return {key: value for key, value in case.items() if value}
+
+
+def write(path: Path, case: Mapping[str, Any]) -> None:
+    """Written under a hidden name, then renamed, so that no reader sees half a file."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_text(_layout(case, 0) + "\n", encoding="utf-8")
+        draft.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def _layout(value: Any, depth: int) -> str:
+    """JSON with one argument to a line."""
+    if (
+        depth >= 4
+        or not value
+        or not (isinstance(value, dict) or (depth == 1 and isinstance(value, list) and isinstance(value[0], dict)))
+    ):
+        return json.dumps(value, allow_nan=False)
+    if isinstance(value, dict):
+        brackets, items = ("{}", [f"{json.dumps(key)}: {_layout(item, depth + 1)}" for key, item in value.items()])
+    else:
+        brackets, items = "[]", [_layout(item, depth + 1) for item in value]
+    indent = "\n" + "  " * depth
+    return brackets[0] + ",".join(f"{indent}  {item}" for item in items) + indent + brackets[1]
+
+
+def _slug(text: str) -> str:
+    return "-".join(re.findall(r"[A-Za-z0-9_]+", text))[:48] or "rule"
+
+
+def _tensors(values: Any) -> Iterator[Any]:
+    for value in values:
+        if is_tensor(value):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from filter(is_tensor, value)
+
+
+def _calls(judgement: Judgement, capturing: bool, attributes: Collection[str]) -> list[dict[str, Any]]:
+    calls: list[dict[str, Any]] = []
+    numbers: dict[int, int] = {}
+
+    def earlier(array: Any) -> int | None:
+        origin = origin_of(array)
+        if origin is not None and id(origin) not in numbers:
+            calls.append(form(origin))
+            numbers[id(origin)] = len(calls) - 1
+        return numbers.get(id(origin))
+
+    def form(call: Call) -> dict[str, Any]:
+        arguments = {name: encoder.encode(value) for name, value in call.arguments.items()}
+        return {"op": call.op, **({"capturing": True} if call.capturing else {}), "kwargs": arguments}
+
+    accelerated = any(not t.is_cpu and not t.is_meta for t in _tensors(judgement.arguments.values()))
+    encoder = Encoder(judgement.read, attributes, accelerated or not _PLACEMENT.isdisjoint(attributes), earlier)
+    last = form(Call(judgement.op, judgement.arguments, capturing))
+    if judgement.results:
+        last["result"] = encoder.encode(judgement.results[0])
+    return [*calls, last]
+
+
+def _settings(judgement: Judgement) -> dict[str, Any]:
+    """What it takes to judge the call alike on another machine."""
+    versions = {
+        name: v
+        for name in sorted(judgement.packages)
+        if (v := judgement.settings.versions.get(name) or installed(name))
+    }
+    ignored = [rule for rule, reason in judgement.skipped.items() if reason in (WAIVED, NO_ACCELERATOR)]
+    unguarded = any(not contract.guarded for contract in registry.contracts_for(judgement.op))
+    table = {"versions": versions, "ignore": ignored, "memory-budget": unguarded and judgement.settings.memory_budget}
+    return {key: value for key, value in table.items() if value}

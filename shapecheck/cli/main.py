@@ -1,0 +1,35 @@
+"""The `shapecheck` command."""
+
+import io
+import sys
+from typing import Any
+
+import click
+
+from shapecheck.cli.replay import replay
+from shapecheck.cli.rules import rules
+from shapecheck.core import settings
+from shapecheck.core.errors import ContractError
+from shapecheck.core.text import printable
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")
+        try:
+            settings.current()
+            return super().invoke(ctx)
+        except ContractError as error:
+            click.echo(f"shapecheck: {printable(str(error))}", err=True)
+            ctx.exit(2)
+
+
+@click.group(cls=_Commands, commands=[replay, rules], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="shapecheck")
+def main() -> None:
+    """Check the shape contracts of attention kernels.
+
+    Exit codes: 0 clean, 1 errors found, 2 could not run or could not read some input.
+    """

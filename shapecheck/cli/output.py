@@ -1,0 +1,23 @@
+"""How findings are shown."""
+
+from typing import Any
+
+import click
+
+from shapecheck.core.rules import Finding
+
+COLOURS = {"error": "red", "violation": "red", "warning": "yellow", "pass": "green"}
+
+
+def finding_text(finding: Finding) -> str:
+    label, _, rest = str(finding).partition("]: ")
+    return click.style(f"{label}]", fg=COLOURS[finding.level], bold=True) + f": {rest}"
+
+
+def finding_data(finding: Finding) -> dict[str, Any]:
+    return {
+        "rule": finding.rule,
+        "level": finding.level,
+        "message": finding.message,
+        "parameters": list(finding.parameters),
+    }

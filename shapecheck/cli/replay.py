@@ -1,0 +1,69 @@
+"""`shapecheck replay`."""
+
+import json
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from shapecheck.cases import replay as replaying
+from shapecheck.cases.files import find_cases
+from shapecheck.cases.replay import Replay
+from shapecheck.cli.output import COLOURS, finding_data, finding_text
+from shapecheck.core.text import counted, printable
+
+
+@click.command()
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+@click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
+def replay(paths: tuple[Path, ...], form: str) -> None:
+    """Judge case files, or the cases in folders, against what each expects."""
+    outcomes = list(_outcomes(paths))
+    unread = [outcome for outcome in outcomes if outcome.error is not None]
+    differing = [outcome for outcome in outcomes if outcome.error is None and outcome.difference()]
+    if form == "json":
+        click.echo(json.dumps({"cases": list(map(_data, outcomes))}, indent=2))
+    else:
+        for outcome in outcomes:
+            if outcome.error is None:
+                click.echo(_text(outcome))
+    for outcome in unread:
+        click.echo(printable(f"shapecheck: {outcome.path}: {outcome.error}"), err=True)
+    if form == "text":
+        good = len(outcomes) - len(unread) - len(differing)
+        click.echo(
+            f"{counted(len(outcomes), 'case')}: {good} as expected, {len(differing)} not, {len(unread)} unreadable"
+        )
+    raise SystemExit(2 if unread else 1 if differing else 0)
+
+
+def _outcomes(paths: tuple[Path, ...]) -> Iterator[Replay]:
+    seen: set[Path] = set()
+    for given in paths:
+        found = list(find_cases(given)) if given.is_dir() else [given]
+        if not found:
+            yield Replay(given, error="the folder holds no case file")
+        yield from (replaying.replay(path) for path in found if path not in seen)
+        seen.update(found)
+
+
+def _data(outcome: Replay) -> dict[str, Any]:
+    return {
+        "path": str(outcome.path),
+        "outcome": outcome.outcome,
+        "findings": list(map(finding_data, outcome.findings)),
+        "skipped": list(outcome.skipped),
+        **({} if outcome.error is None else {"error": outcome.error}),
+    }
+
+
+def _text(outcome: Replay) -> str:
+    difference = outcome.difference()
+    verdict = click.style(outcome.outcome, fg=COLOURS[outcome.outcome]) + ", as expected"
+    if difference:
+        verdict = click.style(f"FAILED, {printable(difference)}", fg="red", bold=True)
+    skips = [printable(f"skipped {rule}: {reason}") for rule, reason in outcome.skipped.items()]
+    details = [textwrap.indent(text, "  ") for text in (*map(finding_text, outcome.findings), *skips)]
+    return "\n".join([f"{printable(str(outcome.path))}: {verdict}", *details])

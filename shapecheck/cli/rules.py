@@ -1,0 +1,46 @@
+"""`shapecheck rules`."""
+
+import click
+
+from shapecheck import packs
+from shapecheck.cli.output import COLOURS
+from shapecheck.core import registry
+from shapecheck.core.errors import ContractError, suggestion
+from shapecheck.core.rules import Rule
+from shapecheck.core.text import counted, printable
+
+
+@click.command()
+@click.argument("kernel", required=False)
+def rules(kernel: str | None) -> None:
+    """List the functions that have contracts, or the rules of one. The end of its name is enough."""
+    packs.load()
+    if kernel is None:
+        width = max(map(len, registry.names()))
+        for name in registry.names():
+            click.echo(f"{name:{width}}  {counted(len(_rules_of(name)), 'rule')}")
+        return
+    exact = [registry.canonical(kernel)] if registry.contracts_for(kernel) else []
+    names = exact or [name for name in registry.names() if name.endswith(f".{kernel}")]
+    if not names:
+        known = [spelling for name in registry.names() for spelling in (name, name.rpartition(".")[2])]
+        raise ContractError(f"no contract is known for {kernel!r}{suggestion(kernel, known, 0.5)}")
+    for name in names:
+        _show(name)
+
+
+def _rules_of(name: str) -> list[Rule]:
+    return list(dict.fromkeys(rule for contract in registry.contracts_for(name) for rule in contract.rules))
+
+
+def _show(name: str) -> None:
+    click.secho(name, bold=True)
+    for contract in registry.contracts_for(name):
+        for parameter, spec in contract.declaration.specs.items():
+            click.echo(f"  {parameter}: {spec.text}")
+    for rule in sorted(_rules_of(name), key=lambda rule: rule.level):
+        label = click.style(f"{rule.level}[{printable(rule.name)}]", fg=COLOURS[rule.level])
+        click.echo(f"\n{label}: {printable(rule.reason)}")
+        for key, text in (("help", rule.hint), ("basis", rule.source)):
+            if text:
+                click.echo(f"  {key}: {printable(text)}")

@@ -1,0 +1,1 @@
+"""Checks on live calls: the decorator, guards and the memory budget."""

@@ -1,0 +1,153 @@
+"""The memory budget: each operator runs on meta tensors first, to learn what it would allocate."""
+
+import contextlib
+import dataclasses
+import inspect
+import types
+from collections.abc import Callable, Generator, Iterator
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from shapecheck.core import tally
+from shapecheck.core.judgement import Judgement, place_of
+from shapecheck.core.reading import has_no_data
+from shapecheck.core.text import show_bytes
+from shapecheck.core.wording import finding, show
+from shapecheck.packs.allocators import MEMORY_BUDGET
+from shapecheck.runtime.enforce import enforce
+
+
+class _Refused(Exception):
+    """Not a `TypeError`, which torch would swallow inside `a * b`. The wrapper converts it."""
+
+
+def _tensors(values: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
+
+
+def _storages(values: Any) -> dict[torch.UntypedStorage, int]:
+    return {(storage := tensor.untyped_storage()): storage.nbytes() for tensor in _tensors(values)}
+
+
+def _to_meta(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    if isinstance(value, torch.device):
+        return torch.device("meta")
+    return None if isinstance(value, torch.Generator) else value
+
+
+def _largest_new(run: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, int, torch.Tensor | None]:
+    """The result of an operator, and the largest storage that it made or grew."""
+    before = _storages((args, kwargs))
+    result = run(*args, **kwargs)
+    sizes = [(tensor.untyped_storage(), tensor) for tensor in _tensors(result)]
+    grown = [(storage.nbytes(), t) for storage, t in sizes if storage.nbytes() > before.get(storage, 0)]
+    return result, *max(grown, key=lambda pair: pair[0], default=(0, None))
+
+
+class _Budget(TorchDispatchMode):
+    def __init__(self, limit: int, call: Judgement) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.limit, self.call, self.refusal = limit, call, None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with self:  # In inference mode, composite operators such as matmul arrive whole.
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        target = kwargs.get("device")
+        if target.type == "meta" if target else any(map(has_no_data, _tensors(args))):
+            return func(*args, **kwargs)
+        if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(...) has allocated by now.
+            self._judge(func, args[0].nbytes, args[0])
+        if func.is_view:
+            return func(*args, **kwargs)
+        foreseen = self._foresee(func, args, kwargs)
+        if foreseen is not None:
+            self._judge(func, *foreseen)
+            return func(*args, **kwargs)
+        result, size, made = _largest_new(func, args, kwargs)
+        self._judge(func, size, made)
+        return result
+
+    def _foresee(self, func: Any, args: Any, kwargs: Any) -> tuple[int, torch.Tensor | None] | None:
+        """None if the size depends on values, or the operator cannot run on meta tensors."""
+        options = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+        if func is torch.ops.aten.repeat_interleave.Tensor and args[0].is_cpu:
+            options["output_size"] = int(args[0].sum())
+        if func.namespace not in ("aten", "prims"):
+            return None
+        if not _tensors(args) and not options.get("device"):
+            options["device"] = torch.device("meta")
+        try:
+            return _largest_new(func, *tree_map(_to_meta, (args, options)))[1:]
+        except Exception:
+            return None
+
+    def _judge(self, func: Any, size: int, tensor: Any) -> None:
+        if size <= self.limit:
+            return
+        call = self.call
+        clash = (
+            f"{func.overloadpacket.__name__} at {place_of(inspect.currentframe())} needs {show_bytes(size)} "
+            f"for {show(tensor)}, but the budget is {show_bytes(self.limit)}"
+        )
+        given = [name for name, value in call.arguments.items() if name != "self" and value is not None]
+        if not call.findings and not call.repeats:
+            call.violate(MEMORY_BUDGET, lambda: finding(MEMORY_BUDGET, clash, given, call.arguments, ""))
+            self.refusal = {"size": list(tensor.shape), "dtype": tensor.dtype}  # type: ignore[assignment]
+        if call.findings and call.settings.mode != "warn":
+            raise _Refused
+
+    @contextlib.contextmanager
+    def enforced(self) -> Iterator[None]:
+        """Raises even if the function caught the refusal, or turned it into another exception."""
+        try:
+            with self:
+                yield
+        finally:
+            if self.refusal is not None:
+                enforce(self._as_allocation())
+
+    def _as_allocation(self) -> Judgement:
+        """The call as a case that replays: the allocation that it attempted, under this budget."""
+        call, given = self.call, dataclasses.replace(self.call.settings, memory_budget=self.limit)
+        allocation = Judgement("torch.empty", self.refusal or {}, call.caller, given=given)
+        allocation.findings, allocation.repeats, call.findings, call.repeats = (call.findings, call.repeats, [], [])
+        self.refusal = None
+        return allocation
+
+
+def budgeted(function: Callable[..., Any], limit: int, call: Judgement) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        budget = _Budget(limit, call)
+        if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
+            return _stepped(function(*args, **kwargs), budget)
+        with budget.enforced():
+            result = function(*args, **kwargs)
+        tally.held[MEMORY_BUDGET.name] += not call.broken
+        return result
+
+    return run
+
+
+@types.coroutine
+def _stepped(running: Any, budget: _Budget) -> Generator[Any, Any, Any]:
+    """Drives a coroutine or generator, with the budget off while other code has the thread."""
+    resume, value = running.send, None
+    while True:
+        with budget.enforced():
+            try:
+                paused = resume(value)
+            except StopIteration as end:
+                tally.held[MEMORY_BUDGET.name] += not budget.call.broken
+                return end.value
+        try:
+            resume, value = running.send, (yield paused)
+        except BaseException as error:
+            resume, value = running.throw, error

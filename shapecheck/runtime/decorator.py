@@ -1,0 +1,164 @@
+"""`@contract`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+from shapecheck.core import functions, registry, settings
+from shapecheck.core.annotations import field_annotations
+from shapecheck.core.declaration import Condition
+from shapecheck.core.described import dotted_name
+from shapecheck.core.errors import ContractError
+from shapecheck.core.names import Unresolved
+from shapecheck.core.text import parse_bytes
+from shapecheck.core.unknown import Unknown
+from shapecheck.runtime import schemas, tracing
+from shapecheck.runtime.checker import Checker
+
+T = TypeVar("T", bound=Callable[..., Any])
+
+
+@overload
+def contract(subject: T, /) -> T: ...
+@overload
+def contract(*rules: str, ensures: Sequence[str] = (), memory_budget: str | int | None = None) -> Callable[[T], T]: ...
+def contract(*rules: Any, ensures: Sequence[str] = (), memory_budget: str | int | None = None) -> Any:
+    """Check a function's annotations and `rules` at each call, or a dataclass's at each construction.
+
+    A rule is a Python expression over parameters, axis names and the function's globals. `ensures` also
+    sees `result`. `memory_budget`, such as `"1GiB"`, refuses any larger tensor before it is allocated.
+    """
+    if len(rules) == 1 and (
+        callable(rules[0]) or isinstance(rules[0], classmethod | property | functools.cached_property)
+    ):
+        return _apply(rules[0], (), ensures, memory_budget)
+    return lambda subject: _apply(subject, rules, ensures, memory_budget)
+
+
+def _apply(subject: Any, rules: Sequence[str], ensures: Sequence[str], memory_budget: str | int | None) -> Any:
+    again = functools.partial(_apply, rules=rules, ensures=ensures, memory_budget=memory_budget)
+    if isinstance(subject, staticmethod | classmethod):
+        return _same_or(subject, subject.__func__, again, type(subject))
+    if isinstance(subject, property):
+        return _same_or(subject, subject.fget, again, subject.getter)
+    if isinstance(subject, functools.cached_property):
+        return _same_or(subject, subject.func, again, functools.cached_property)
+    if not callable(subject):
+        raise ContractError(f"@contract goes on a function or a dataclass, not on {subject!r}")
+
+    name = dotted_name(subject if hasattr(subject, "__qualname__") else type(subject))
+
+    def make() -> Checker:
+        try:
+            return _checker(name, subject, rules, [ensures] if isinstance(ensures, str) else ensures, memory_budget)
+        except (ContractError, ValueError) as error:
+            raise ContractError(f"{functions.where_defined(subject)}: the contract of {name}: {error}") from None
+
+    if settings.current().mode == "off":
+        if "<" not in name:
+            registry.decorated[name] = lambda: make().declare()
+        return subject
+    checker = make()
+    if "<" not in name:
+        registry.decorated[name] = checker.declare
+    try:
+        wrapper = checker.resolve(last_chance=False)
+    except Unresolved:
+        wrapper = _delayed(checker)
+    if isinstance(subject, type):
+        return _check_construction(subject, wrapper, checker)
+    schemas.make_readable(wrapper, checker.signature, checker.scope)
+    return functools.update_wrapper(wrapper, subject)
+
+
+def _same_or(descriptor: Any, function: Any, decorate: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> Any:
+    checked = decorate(function)
+    return descriptor if checked is function else rebuild(checked)
+
+
+def _checker(
+    name: str, subject: Any, rules: Sequence[str], ensures: Sequence[str], budget: str | int | None
+) -> Checker:
+    before, after = list(map(Condition.parse, rules)), list(map(Condition.parse, ensures))
+    try:
+        limit = None if budget is None else parse_bytes(budget)
+    except ValueError as error:
+        raise ContractError(f"memory_budget: {error}") from None
+    if not isinstance(subject, type):
+        if limit and inspect.isasyncgenfunction(subject):
+            raise ContractError("memory_budget does not work on an async generator")
+        return Checker(name, subject, subject, inspect.signature(subject), before, after, limit)
+    if "__dataclass_fields__" not in vars(subject):
+        raise ContractError("a class under @contract must be a dataclass; put @contract above @dataclass")
+    declared = field_annotations(subject)
+    defaults = {f.name: f.default for f in dataclasses.fields(subject) if f.default is not dataclasses.MISSING}
+    fields = [
+        inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, annotation=a, default=defaults.get(n, functions.MISSING))
+        for n, (a, _) in declared.items()
+        if n != "self"
+    ]
+    signature = inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *fields])
+    checker = Checker(
+        name,
+        subject,
+        _instance,
+        signature,
+        before,
+        after,
+        None,
+        {n: b for n, (_, b) in declared.items() if b is not subject},
+    )
+    checker.construction_budget = limit
+    return checker
+
+
+def _instance(self: Any, /, **fields: Any) -> Any:
+    return self
+
+
+def _unset() -> Unknown:
+    return Unknown("a field is not set")
+
+
+def _delayed(checker: Checker) -> Callable[..., Any]:
+    """Stands in until the first call, by when forward references can be resolved."""
+
+    @tracing.at_trace_time
+    def resolve() -> bool:
+        checker.resolve()
+        return True
+
+    keyword = "async " if inspect.iscoroutinefunction(checker.function) else ""
+    lines = [
+        f"{keyword}def {checker.short_name}(*args, **kwargs):",
+        "    if _sc_tracing() or _sc_checker.checked is None: _sc_resolve()",
+        f"    return {keyword and 'await '}_sc_checker.checked(*args, **kwargs)",
+    ]
+    given = {"_sc_checker": checker, "_sc_resolve": resolve, "_sc_tracing": tracing.tracing_test()}
+    return functions.generate_wrapper(checker.name, lines, given)
+
+
+def _check_construction(kind: type, check: Callable[..., Any], checker: Checker) -> type:
+    original = kind.__init__  # type: ignore[misc]
+    unset = {field.name for field in dataclasses.fields(kind) if not field.init}
+    names = list(checker.signature.parameters)[1:]
+    fields = "".join(
+        f", {n}=" + (f"self.{n} if _sc_hasattr(self, {n!r}) else _sc_unset()" if n in unset else f"self.{n}")
+        for n in names
+    )
+    lines = [
+        "def __init__(self, /, *args, **kwargs):",
+        "    _sc_init(self, *args, **kwargs)",
+        f"    _sc_check(self{fields})",
+    ]
+    init = original
+    if checker.construction_budget:
+        bare = inspect.signature(original).replace(return_annotation=functions.MISSING)
+        bare = bare.replace(parameters=[p.replace(annotation=functions.MISSING) for p in bare.parameters.values()])
+        init = Checker(checker.name, original, original, bare, (), (), checker.construction_budget).resolve()
+    given = {"_sc_init": init, "_sc_check": check, "_sc_hasattr": hasattr, "_sc_unset": _unset}
+    wrapper = functions.generate_wrapper(checker.name, lines, given)
+    kind.__init__ = functools.update_wrapper(wrapper, original)  # type: ignore[misc]
+    return kind

@@ -1,0 +1,53 @@
+"""Acts on the findings of a live call: saves the case, then raises or warns."""
+
+import shlex
+import warnings
+from collections.abc import Collection
+
+from shapecheck.core.errors import ContractViolation, ContractWarning
+from shapecheck.core.judgement import Judgement, short_path
+from shapecheck.core.reading import is_capturing
+
+_told: set[str] = set()
+
+
+def enforce(judgement: Judgement, attributes: Collection[str] = ()) -> None:
+    """`attributes` are the names that the contract may look up on its arguments."""
+    if not judgement.findings and not judgement.repeats:
+        return
+    note = _save(judgement, attributes)
+    if judgement.settings.mode != "warn" and any(finding.level == "error" for finding in judgement.findings):
+        violation = ContractViolation(sorted(judgement.findings, key=lambda finding: finding.level))
+        if note:
+            violation.add_note(note)
+        raise violation from None
+    frame = judgement.caller
+    for finding in judgement.findings:
+        text = "\n".join(filter(None, (str(finding), note)))
+        if frame is None:
+            warnings.warn(text, ContractWarning, stacklevel=2)
+        else:
+            module = frame.f_globals.get("__name__")
+            warnings.warn_explicit(text, ContractWarning, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def warn_once(text: str, key: str | None = None) -> None:
+    if (key or text) not in _told:
+        _told.add(key or text)
+        warnings.warn(text, ContractWarning, stacklevel=2)
+
+
+def _save(judgement: Judgement, attributes: Collection[str]) -> str | None:
+    """A line about the saved case. Failing to save never hides the violation."""
+    folder = judgement.settings.cases
+    if folder is None:
+        return None
+    from shapecheck.cases.saving import save
+
+    try:
+        path = save(judgement, folder, is_capturing(), attributes)
+    except Exception as error:
+        return f"  note: the case could not be saved in {folder}: {error}"
+    if path is None:
+        return f"  note: the case was not saved, as {folder} has reached its limit"
+    return f"  saved: shapecheck replay {shlex.quote(short_path(str(path)))}"

@@ -1,0 +1,120 @@
+"""`guard()`: finds the functions that have contracts, and puts a check before each."""
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Iterator
+from types import MethodType, ModuleType
+from typing import Any
+
+from shapecheck.core import registry, settings
+from shapecheck.core.errors import suggestion
+from shapecheck.runtime import patching
+from shapecheck.runtime.enforce import warn_once
+from shapecheck.runtime.imports import Watcher
+from shapecheck.runtime.kernels import Kernel
+
+
+@contextlib.contextmanager
+def guard() -> Iterator[None]:
+    """Check every call of a function that has a `contract_for`, in all threads, until the block ends.
+
+    It imports none of those functions: a module is guarded when it is loaded, before or during the block.
+    """
+    if settings.current().mode == "off":
+        yield
+        return
+    from shapecheck import packs
+
+    packs.load()
+    _guards.enter()
+    try:
+        yield
+    finally:
+        _guards.leave()
+
+
+def _is_mock(thing: Any) -> bool:
+    return isinstance(thing, getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ()))
+
+
+def _locate(name: str) -> tuple[Any, str] | None:
+    """The loaded module or class that should hold the function, and its name there."""
+    parts = name.split(".")
+    for cut in range(len(parts) - 1, 0, -1):
+        owner = sys.modules.get(".".join(parts[:cut]))
+        if owner is not None:
+            for part in parts[cut:-1]:
+                owner = getattr(owner, "__dict__", {}).get(part)
+            return None if owner is None or _is_mock(owner) else (owner, parts[-1])
+    return None
+
+
+class _Guards:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._depth = 0
+        self._patched: dict[int, tuple[Any, patching.Undo]] = {}
+        self._modules: set[str] = set()
+        self._watcher = Watcher(self._modules.__contains__, self.attach)
+
+    def enter(self) -> None:
+        with self._lock:
+            self._depth += 1
+            if self._depth == 1:
+                sys.meta_path.insert(0, self._watcher)
+                registry.listeners.append(self.attach)
+            self.attach()
+
+    def leave(self) -> None:
+        with self._lock:
+            self._depth -= 1
+            if self._depth == 0:
+                registry.listeners.remove(self.attach)
+                with contextlib.suppress(ValueError):
+                    sys.meta_path.remove(self._watcher)
+                while self._patched:
+                    self._patched.popitem()[1][1]()
+
+    def attach(self) -> None:
+        with self._lock:
+            for name in registry.names() if self._depth else ():
+                contracts = [contract for contract in registry.contracts_for(name) if contract.guarded]
+                for spelling in {spelling: None for c in contracts for spelling in (c.name, *c.aliases)}:
+                    parts = spelling.split(".")
+                    self._modules.update(".".join(parts[:cut]) for cut in range(1, len(parts)))
+                    self._attach(name, spelling, is_users=not all(c.is_builtin for c in contracts))
+
+    def _attach(self, name: str, spelling: str, is_users: bool) -> None:
+        owner, attribute = _locate(spelling) or (None, "")
+        if owner is None:
+            return
+        target = inspect.getattr_static(owner, attribute, None)
+        if isinstance(target, staticmethod | classmethod | MethodType):
+            target = target.__func__
+        if target is None and is_users and isinstance(owner, ModuleType | type) and not _is_loading(owner):
+            hint = suggestion(attribute, vars(owner))
+            warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
+        if (
+            not callable(target)
+            or id(target) in self._patched
+            or _is_mock(target)
+            or isinstance(target, patching.Proxy)
+        ):
+            return
+        if isinstance(target, type):
+            warn_once(f"{spelling} is a class, which cannot be guarded; write the contract for {spelling}.__init__")
+            return
+        self._patched[id(target)] = target, patching.patch(owner, attribute, target, Kernel(name, target))
+
+
+def _is_loading(owner: Any) -> bool:
+    """Whether the module's own code is still running, and may yet define the function."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals is vars(owner)):
+        frame = frame.f_back
+    return frame is not None
+
+
+_guards = _Guards()

@@ -1,0 +1,99 @@
+"""Routes every call of a function through a hook, and undoes that."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+from shapecheck.core import functions
+
+# Takes the unpatched function, the positional arguments and the keywords, and makes the call.
+Hook = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+Undo = Callable[[], None]
+
+
+def patch(owner: Any, attribute: str, target: Any, hook: Hook) -> Undo:
+    if isinstance(target, FunctionType):
+        return _swap_code(target, hook)
+    return _replace(owner, attribute, target, hook)
+
+
+def _swap_code(function: FunctionType, hook: Hook) -> Undo:
+    """The function object stays, so aliases, closures and partials that hold it are all covered."""
+    code, wrapped = function.__code__, vars(function).get("__wrapped__")
+    original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
+    functools.update_wrapper(original, function)
+    original.__kwdefaults__ = function.__kwdefaults__
+    if wrapped is None:
+        del original.__wrapped__  # type: ignore[attr-defined]
+    else:
+        original.__wrapped__ = wrapped  # type: ignore[attr-defined]
+
+    key = f"_shapecheck_{id(function):x}"
+    call = f"{key}(args, kwargs)"
+    if inspect.iscoroutinefunction(function):
+        prefix, step = "async ", f"return await {call}"
+    elif inspect.isasyncgenfunction(function):
+        prefix, step = "async ", f"async for item in {call}: yield item"
+    else:
+        prefix, step = (
+            "",
+            f"return (yield from {call})" if inspect.isgeneratorfunction(function) else f"return {call}",
+        )
+    cells = ", ".join(f"cell{at}" for at in range(len(code.co_freevars)))  # New code must have as many.
+    lines = [
+        f"def outer({cells}):",
+        f"  {prefix}def guarded(*args, **kwargs):",
+        f"    if False: [{cells}]",
+        f"    {step}",
+    ]
+    trampoline = functions.inner_code(functions.generate("guard", lines, {}).__code__)
+
+    function.__globals__[key] = functools.partial(hook, original)
+    function.__wrapped__ = original  # type: ignore[attr-defined]
+    function.__code__ = trampoline.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+
+    def undo() -> None:
+        function.__code__ = code
+        function.__globals__.pop(key, None)
+        if wrapped is None:
+            vars(function).pop("__wrapped__", None)
+        else:
+            vars(function)["__wrapped__"] = wrapped
+
+    return undo
+
+
+class Proxy:
+    """Takes the place of a callable that is not a Python function."""
+
+    def __init__(self, target: Any, hook: Hook | None) -> None:
+        self.__wrapped__ = target
+        self._hook: Hook | None = hook
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._hook(self.__wrapped__, args, kwargs) if self._hook else self.__wrapped__(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self.__dict__["__wrapped__"], name)
+        return Proxy(value, self._hook) if name in ("out", "default") and callable(value) else value
+
+
+def _replace(owner: Any, attribute: str, target: Any, hook: Hook) -> Undo:
+    proxy = Proxy(target, hook)
+
+    def swap(old: Any, new: Any) -> None:
+        if vars(owner).get(attribute) is old:
+            setattr(owner, attribute, new)
+        for module in list(sys.modules.values()):
+            names = vars(module) if type(module) is type(sys) else {}
+            names.update({name: new for name, value in list(names.items()) if value is old})
+
+    def undo() -> None:
+        proxy._hook = None
+        swap(proxy, target)
+
+    swap(target, proxy)
+    return undo

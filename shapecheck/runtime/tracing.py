@@ -1,0 +1,58 @@
+"""What a check does differently while torch.compile traces it."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shapecheck.core import settings, tally
+from shapecheck.core.matching import TRACING
+from shapecheck.runtime.enforce import warn_once
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def tracing_test() -> Callable[[], bool]:
+    """The cheapest test of whether Dynamo is tracing."""
+    torch = sys.modules.get("torch")
+    return torch.compiler.is_dynamo_compiling if torch else is_tracing
+
+
+def is_tracing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def at_trace_time(function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    setattr(function, "_dynamo_marked_constant", True)  # noqa: B010
+    return function
+
+
+def untraced(function: F) -> F:
+    """`function`, kept from being compiled when it is called after a graph break."""
+    return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+@at_trace_time
+def count_trace(op: str, held: tuple[str, ...], skipped: tuple[str, ...]) -> bool:
+    """A compiled graph runs no Python, so its calls are counted once, when it is traced."""
+    if op:
+        tally.calls[op] += 1
+    for rule in held:
+        tally.held[rule] += rule not in skipped
+    for rule in skipped:
+        tally.skipped[rule, TRACING] += 1
+    return True
+
+
+@at_trace_time
+def must_raise(rule: str, text: str) -> bool:
+    """Whether a rule broken during tracing ends the call. If not, it is reported here."""
+    given = settings.current()
+    if rule in given.ignore:
+        return False
+    if given.mode != "warn":
+        return True
+    tally.violated[rule] += 1
+    warn_once(text)
+    return False

@@ -1,0 +1,63 @@
+"""A saved case's arguments as real tensors."""
+
+import os
+import types
+from pathlib import Path
+from typing import Any
+
+from shapecheck.cases.values import CaseError
+from shapecheck.core.described import Described, Record
+from shapecheck.core.dtypes import dtype_name, holds_integers
+from shapecheck.core.unknown import Unknown
+
+
+def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "cpu") -> dict[str, Any]:
+    """The keyword arguments of one call of a case, the last by default, to call your own function with.
+
+    Where the case holds no values, floating-point tensors are random, with a fixed seed, and others zero.
+    With `device="meta"` nothing is allocated. A saved object becomes a `SimpleNamespace`.
+    """
+    import torch
+
+    from shapecheck import packs
+    from shapecheck.cases.files import read_case
+    from shapecheck.cases.replay import Replay, judge_calls
+
+    generator = torch.Generator().manual_seed(0)
+
+    def real(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)(map(real, value))
+        if isinstance(value, dict):
+            return {key: real(item) for key, item in value.items()}
+        if isinstance(value, Record):
+            return types.SimpleNamespace(**real(value._fields))
+        if isinstance(value, Unknown) or any(isinstance(size, Unknown) for size in getattr(value, "shape", ())):
+            raise CaseError("it uses a value that it does not describe; give it `versions` if that is a plan")
+        return _tensor(value, device, generator) if isinstance(value, Described) else value
+
+    try:
+        case = read_case(Path(path))
+        calls = case.calls
+        if len(calls) > 1:
+            packs.load()
+            calls = judge_calls(case, Replay(Path(path)))
+        return {name: real(value) for name, value in calls[call].arguments.items()}
+    except CaseError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _tensor(described: Described, device: str, generator: Any) -> Any:
+    import torch
+
+    dtype, shape, strides = getattr(torch, dtype_name(described.dtype)), described.shape, described.stride()
+    if device == "meta" and described.place != "cpu":
+        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
+    span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    filling = torch.zeros(span) if holds_integers(dtype) else torch.randn(span, generator=generator)
+    storage = filling.to(dtype)
+    if described.values is not None:
+        places = torch.arange(span).as_strided(shape, strides)
+        storage[places] = torch.tensor(described.values, dtype=dtype).reshape(shape)
+    tensor = storage.to("cpu" if described.place == "cpu" else device).as_strided(shape, strides)
+    return tensor.numpy() if described.library == "numpy" else tensor
