@@ -1,0 +1,1 @@
+"""Short reconstructions of the five founding bugs. Each has `faulty()`, `repaired()` and `expected()`."""

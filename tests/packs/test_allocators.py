@@ -1,0 +1,24 @@
+import pytest
+
+from tests.packs.calls import call, found
+
+
+@pytest.mark.parametrize(
+    ("op", "fits", "too_large"),
+    [
+        ("zeros", {"size": [16, 16]}, {"size": [16, 17]}),
+        ("empty", {"size": 1024, "dtype": {"torch_dtype": "bool"}}, {"size": 1024, "dtype": {"torch_dtype": "half"}}),
+        ("full", {"size": [256], "fill_value": 1.0, "device": "npu"}, {"size": [256], "fill_value": 1}),
+        ("eye", {"n": 16}, {"n": 16, "m": 17}),
+        ("arange", {"end": 128}, {"start": 0, "end": 129, "step": 0.5}),
+    ],
+)
+def test_the_budget_is_on_bytes(op, fits, too_large):
+    budget = {"memory-budget": "1KiB"}
+    assert found(call(f"torch.{op}", fits), **budget) == ""
+    assert found(call(f"torch.{op}", too_large), **budget) == "memory-budget"
+    assert found(call(f"torch.{op}", too_large)) == ""
+
+
+def test_a_negative_size():
+    assert found(call("torch.ones", {"size": [2, -1]})) == "negative-size"

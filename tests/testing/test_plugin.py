@@ -1,0 +1,39 @@
+import json
+import shutil
+
+import pytest
+
+from tests.helpers import CASES
+
+
+@pytest.mark.parametrize("options", [[], ["-n", "2"]])
+def test_cases_are_collected_and_counted(pytester, options):
+    shutil.copytree(CASES / "founding", pytester.path / "regressions")
+    pytester.makefile(".json", config='{"format": "json"}', data="[1]", commented="// not JSON")
+    pytester.makepyfile(
+        """
+        from shapecheck import contract
+
+        def test_own():
+            contract("n > 0")(lambda n: n)(1)
+        """
+    )
+    result = pytester.runpytest_subprocess(*options)
+    result.assert_outcomes(passed=14)
+    result.stdout.re_match_lines([r"shapecheck: 15 calls checked: \d+ rules held, 8 violated, \d+ skipped"])
+
+
+def test_a_case_that_differs_or_is_damaged_fails_without_a_traceback(pytester):
+    bug = (CASES / "founding" / "ascend-5397-bug.json").read_text()
+    pytester.makefile(".json", differs=json.dumps(json.loads(bug) | {"expect": "pass"}), cut=bug[:40])
+    result = pytester.runpytest_subprocess()
+    result.assert_outcomes(failed=2)
+    result.stdout.fnmatch_lines(["*cut.json: not valid JSON*", "*differs.json: expected pass*", "*key has 8 tokens*"])
+    result.stdout.no_fnmatch_line("*Traceback*")
+
+
+def test_a_wrong_setting_stops_the_run(pytester):
+    pytester.makepyprojecttoml('[tool.shapecheck]\nmode = "loud"')
+    result = pytester.runpytest_subprocess()
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    result.stderr.fnmatch_lines(["*pyproject.toml: *mode*"])
