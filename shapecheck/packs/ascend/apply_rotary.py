@@ -12,7 +12,6 @@ from shapecheck.vocabulary import Array, chip, dtype, tensor, version_in
 DTYPES = ("float16", "bfloat16", "float32")
 # Any other name is read as BSND, as was "BSH", the default of earlier releases.
 LAYOUTS = ("BSND", "SBND", "BNSD", "TND")
-PIECES = {"half": 2, "interleave": 2, "quarter": 4}
 
 _TILING = "source: ops-transformer c29bc10 and ef15181, apply_rotary_pos_emb_tiling.cpp"
 _DOC = "doc: Ascend/op-plugin 517f2e7, torch_npu-apply_rotary_pos_emb.md"
@@ -84,8 +83,9 @@ def check_positions(query: Array, key: Array, cos: Array, layout: str) -> None:
 
 def check_widths(query: Array, key: Array, cos: Array, rotary_mode: str) -> None:
     head_width, table_width = query.shape[-1], cos.shape[-1]
+    pieces = 4 if rotary_mode == "quarter" else 2
     require(key.shape[-1] == head_width, common.HEAD_WIDTH)
-    require(head_width <= 1024 and table_width % PIECES[rotary_mode] == 0, HEAD_SIZE)
+    require(head_width <= 1024 and table_width % pieces == 0, HEAD_SIZE)
     if chip() == "950":
         require(table_width <= head_width, WIDTH)
         return
@@ -106,7 +106,7 @@ def npu_apply_rotary_pos_emb(
     layout: str = "BSND",
     rotary_mode: str = "half",
 ) -> tuple[Array, Array]:
-    require(rotary_mode in PIECES, MODE, stop=True)
+    require(rotary_mode in ("half", "interleave", "quarter"), MODE, stop=True)
     require(layout in LAYOUTS or layout == "BSH", LAYOUT)
     require(query.ndim == (3 if layout == "TND" else 4), common.RANK, stop=True)
     require(key.ndim == query.ndim and cos.ndim == query.ndim, common.RANK, stop=True)
