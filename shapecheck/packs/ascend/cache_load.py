@@ -48,7 +48,8 @@ def npu_paged_cache_load(
     value: Array | None = None,
 ) -> tuple[Array, Array]:
     requests = block_table.shape[0]
-    require((key is None) == (value is None), UNPAIRED, stop=True)
+    if key is not None or value is not None:
+        require(key is not None and value is not None, UNPAIRED, stop=True)
     if key is not None and key.ndim == 2:
         not_covered("caches in the NZ format, whose buffers have two axes")
     entries = requests + 1 if cumsum else requests
@@ -60,15 +61,15 @@ def npu_paged_cache_load(
     check_cache(value_cache)
     if dtype(key_cache) != "int8":
         require(key_cache.dtype == value_cache.dtype, common.MIXED_DTYPES)
-    wanted = shared.key_lengths(context_lens, requests, cumsum)
-    shared.check_table(block_table, wanted, seq_starts, key_cache)
+    token_counts = shared.key_lengths(context_lens, requests, cumsum)
+    shared.check_table(block_table, token_counts, seq_starts, key_cache)
     if key is None or value is None:
-        tokens = sum(wanted)
+        tokens = sum(token_counts)
     else:
         shared.check_buffer(key, key_cache)
         shared.check_buffer(value, value_cache)
         require(key.shape[0] == value.shape[0], common.KEY_VALUE)
-        shared.check_rows(key, wanted)
+        shared.check_rows(key, token_counts)
         tokens = key.shape[0]
     return (
         tensor((tokens, *key_cache.shape[2:]), key_cache.dtype),

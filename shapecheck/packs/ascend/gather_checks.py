@@ -50,26 +50,26 @@ def key_lengths(given: Array, requests: int, cumulative: bool) -> list[int]:
     return lengths(given)[:requests]
 
 
-def check_rows(buffer: Array, wanted: list[int]) -> None:
-    require(sum(wanted) <= buffer.shape[0], BUFFER_ROWS)
+def check_rows(buffer: Array, token_counts: list[int]) -> None:
+    require(sum(token_counts) <= buffer.shape[0], BUFFER_ROWS)
 
 
-def ends(starts: list[int], wanted: list[int], block_size: int) -> list[int]:
+def end_positions(starts: list[int], token_counts: list[int], block_size: int) -> list[int]:
     """A request with nothing left to copy may start beyond its row of the table."""
-    return [start - start % block_size + n if n else 0 for start, n in zip(starts, wanted, strict=False)]
+    return [start - start % block_size + n if n else 0 for start, n in zip(starts, token_counts, strict=False)]
 
 
-def past_block_start(starts: list[int], block_size: int) -> int:
+def offset_in_block(starts: list[int], block_size: int) -> int:
     return max([start % block_size for start in starts], default=0)
 
 
-def check_table(table: Array, wanted: list[int], starts: Array | None, cache: Array) -> None:
+def check_table(table: Array, token_counts: list[int], starts: Array | None, cache: Array) -> None:
     block_size = cache.shape[1]
     require(block_size > 0, common.BLOCK_SIZE, stop=True)
     if starts is None:
-        common.check_blocks(table, wanted, block_size, cache.shape[0])
+        common.check_blocks(table, token_counts, block_size, cache.shape[0])
     else:
         offsets = lengths(starts)[: table.shape[0]]
         require(each_at_least(offsets, 0), common.NEGATIVE_LENGTH)
-        require(each_at_most(ends(offsets, wanted, block_size), table.shape[1] * block_size), common.TABLE_WIDTH)
-        require(past_block_start(offsets, block_size) == 0, OFFSET_IN_BLOCK)
+        require(each_at_most(end_positions(offsets, token_counts, block_size), table.shape[1] * block_size), common.TABLE_WIDTH)
+        require(offset_in_block(offsets, block_size) == 0, OFFSET_IN_BLOCK)
