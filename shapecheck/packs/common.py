@@ -10,8 +10,8 @@ _HOST_CHECKS = "source: the host checks of Ascend's ops-transformer and of Flash
 
 RANK = Rule(
     "rank-mismatch",
-    "the layout and the block table decide how many axes each tensor has",
-    hint="view the tensor in the kernel's layout",
+    "the kernel takes a different number of axes here",
+    hint="view the tensor in the kernel's layout; a block table may call for another one",
     source=_HOST_CHECKS,
 )
 INPUT_DTYPE = Rule(

@@ -1,9 +1,10 @@
-"""Rules that the fused and the incremental attention kernel share."""
+"""Rules that Ascend's attention kernels share."""
 
 from typing import Any
 
 from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
+from shapecheck.core.unknown import Unknown
 from shapecheck.packs import common
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.layouts import CACHE_LAYOUT, HEAD_AXIS, RANKS, TOKEN_AXIS, head_width
@@ -11,6 +12,7 @@ from shapecheck.vocabulary import Array, dtype, each_at_least, each_at_most, is_
 
 MASK_DTYPES = ("bool", "int8", "uint8")
 FOUR_BIT_DTYPES = ("int32", "uint8", "int4", "uint4", "quint4x2", "float4_e2m1fn_x2")
+UNDESCRIBED = Unknown("only the kernel knows this part of its result")
 
 LAYOUT = Rule(
     "unknown-layout",
@@ -21,7 +23,8 @@ LAYOUT = Rule(
 HEAD_COUNT = Rule(
     "head-count-mismatch",
     "the head counts must be those of the tensors",
-    hint="pass the counts per rank; a vLLM cache must be viewed as (blocks, block_size, heads * width)",
+    hint="pass the counts per rank; the fused and incremental kernels take a vLLM cache as "
+    "(blocks, block_size, heads * width)",
     source=sources.PROMPT,
 )
 BATCH = Rule(
@@ -39,7 +42,8 @@ LENGTHS_FORM = Rule(
 LENGTHS_MISSING = Rule(
     "lengths-missing",
     "a packed layout needs both length lists, and a block table needs the key lengths",
-    hint="the fused kernel takes key lengths in actual_seq_lengths_kv, the incremental one in actual_seq_lengths",
+    hint="key lengths go in actual_seq_lengths_kv for the fused kernel, actual_seq_kvlen for its v2 and for "
+    "npu_fusion_attention, and actual_seq_lengths for the incremental kernel",
     source=sources.PROMPT,
 )
 LENGTH_BOUND = Rule(
@@ -78,6 +82,13 @@ MASK_SHAPE = Rule(
     "a full mask must cover every query row and every key",
     hint="build the mask for the longest request, or use sparse_mode=3 with the 2048 by 2048 mask",
     source=sources.PROMPT,
+)
+CHIP = Rule(
+    "unsupported-on-chip",
+    "this chip does not take the call",
+    hint="310P takes only float16, and in the incremental kernel 256 requests and 65,536 keys; "
+    "950 lacks that kernel, and both lack ring MLA",
+    source=sources.INCRE + "; ATB's host checks",
 )
 
 

@@ -41,12 +41,6 @@ DECODE_ONLY = Rule(
     hint="use npu_fused_infer_attention_score",
     source=sources.DOC,
 )
-CHIP = Rule(
-    "unsupported-on-chip",
-    "this chip does not take the call",
-    hint="Ascend 950 has only the fused kernel; 310P takes float16, 256 requests and 65,536 keys",
-    source=sources.INCRE,
-)
 
 
 @contract_for(
@@ -85,7 +79,7 @@ def npu_incre_flash_attention(
 ) -> Array:
     if in_capture():
         require(actual_seq_lengths is None, FROZEN_LENGTHS)
-    require(chip() != "950", CHIP)
+    require(chip() != "950", shared.CHIP)
     require(input_layout in LAYOUTS, shared.LAYOUT, stop=True)
     shared.check_ranks(query, key, value, input_layout, block_table)
     cache = shared.key_layout(key, input_layout, block_table)
@@ -115,7 +109,7 @@ def npu_incre_flash_attention(
             require(atten_mask.shape[-1] >= block_table.shape[1] * block_size, shared.MASK_SHAPE)
 
     if chip() == "310P":
-        require(dtype(query) == "float16" and batch <= 256, CHIP)
+        require(dtype(query) == "float16" and batch <= 256, shared.CHIP)
         if block_table is None:
-            require(key.shape[token_axis] <= 65536, CHIP)
+            require(key.shape[token_axis] <= 65536, shared.CHIP)
     return tensor(query.shape, shared.result_dtype(query, None, quant_scale2))
