@@ -1,4 +1,7 @@
-"""`torch_npu.npu_fused_infer_attention_score`. `workspace` and `out` belong to its `.out` overload."""
+"""`torch_npu.npu_fused_infer_attention_score`. `workspace` and `out` belong to its `.out` overload.
+
+Its workspace query takes the same arguments, so it shares the contract.
+"""
 
 from typing import Any
 
@@ -22,6 +25,11 @@ _RENAMED = {
 }
 
 
+@contract_for(
+    "torch_npu._npu_fused_infer_attention_score_get_max_workspace",
+    aliases=["torch.ops.npu._npu_fused_infer_attention_score_get_max_workspace"],
+    renamed=_RENAMED,
+)
 @contract_for(
     "torch_npu.npu_fused_infer_attention_score",
     aliases=["torch.ops.npu.npu_fused_infer_attention_score"],

@@ -10,6 +10,7 @@ from shapecheck.packs.ascend import layouts, sources
 from shapecheck.vocabulary import (
     Array,
     blocks_needed,
+    chip,
     contiguous,
     differences,
     each_at_most,
@@ -51,7 +52,7 @@ MASK_MISSING = Rule(
 TILE_MASK = Rule(
     "mask-not-2048",
     "the causal and band modes take a 2048 by 2048 mask, whatever the lengths",
-    hint="pass triu(ones(2048, 2048), 1) as int8 or bool",
+    hint="pass triu(ones(2048, 2048), 1) as bool",
     source=sources.PROMPT,
 )
 ROPE_PAIR = Rule(
@@ -149,6 +150,18 @@ STRIDED = Rule(
     hint="call .contiguous() on the result of split, expand or a slice of the last axis",
     source="device error: vllm-ascend#11790",
 )
+STRIDED_ON_950 = Rule(
+    "strided-key-refused",
+    "Ascend 950 refuses strided keys and values",
+    hint=STRIDED.hint,
+    source=STRIDED.source,
+)
+SURPLUS_ROWS_ON_950 = Rule(
+    "surplus-table-rows-refused",
+    "Ascend 950 wants exactly one row of the block table per request",
+    hint="cut the block table together with the query lengths",
+    source="device error: vllm-ascend#7986",
+)
 
 
 def check_packed_query(query: Array, layout: str, query_lengths: Any, key_lengths: Any) -> None:
@@ -180,7 +193,10 @@ def check_packed_keys(key: Array, layout: str, query_lengths: Any, key_lengths: 
 def check_paged_advice(
     key: Array, block_table: Array, block_size: int, key_lengths: Any, batch: int, mla: bool
 ) -> None:
-    require(block_table.shape[0] <= batch, SURPLUS_ROWS)
+    if chip() == "950":
+        require(block_table.shape[0] <= batch, SURPLUS_ROWS_ON_950)
+    else:
+        require(block_table.shape[0] <= batch, SURPLUS_ROWS)
     require(block_size == 128 or (mla and block_size == 16), BLOCK_ROUTE)
     if key.shape[0] < batch * block_table.shape[1]:
         key_lengths = shared.per_request(key_lengths, batch)
@@ -188,7 +204,8 @@ def check_paged_advice(
 
 
 def check_mode(mask: Array | None, sparse_mode: int, packed: bool, extra_modes: tuple[int, ...]) -> None:
-    require(sparse_mode in (0, 1, 2, 3, 4) or sparse_mode in extra_modes, SPARSE_MODE)
+    if sparse_mode not in extra_modes:
+        require(sparse_mode in (0, 1, 2, 3, 4), SPARSE_MODE)
     if sparse_mode in (1, 2, 3, 4):
         require(mask is not None, MASK_MISSING)
     if sparse_mode in (2, 3, 4) and mask is not None:
@@ -282,7 +299,10 @@ def check_call(
         check_rope(query_rope, query, layout, heads, quantised)
         check_rope(key_rope, key, cache, kv_heads, quantised)
         require(query_width in (128, 512), common.HEAD_SIZE)
-        require(contiguous(key_rope), STRIDED)
+        if chip() == "950":
+            require(contiguous(key_rope), STRIDED_ON_950)
+        else:
+            require(contiguous(key_rope), STRIDED)
     if mla:
         require(kv_heads == 1 and heads in LATENT_HEAD_COUNTS, LATENT_HEADS)
         if packed:
@@ -291,7 +311,10 @@ def check_call(
 
     require(heads <= 256 and tokens <= 2**20 and (tokens == 1 or query_width % 16 == 0), LIMITS)
     require(scale != 1.0, DEFAULT_SCALE)
-    require(contiguous(key) and contiguous(value), STRIDED)
+    if chip() == "950":
+        require(contiguous(key) and contiguous(value), STRIDED_ON_950)
+    else:
+        require(contiguous(key) and contiguous(value), STRIDED)
 
     result_shape = layouts.output_shape(layouts.OUTPUT_LAYOUT[input_layout], batch, tokens, heads, value_width)
     lse_shape = (tokens, heads, 1) if packed else (batch, heads, tokens, 1)
