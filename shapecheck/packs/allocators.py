@@ -15,7 +15,12 @@ MEMORY_BUDGET = Rule(
     hint="build only the part that the kernel reads, or build it in tiles",
     source="the project's own budget; vllm-ascend#1551",
 )
-NEGATIVE_SIZE = Rule("negative-size", "no axis has a negative size", source="torch raises")
+NEGATIVE_SIZE = Rule(
+    "negative-size",
+    "no axis has a negative size",
+    hint="if the size is an amount of padding, clamp it at 0",
+    source="source: torch raises",
+)
 
 
 def allocate(size: Sequence[int] | int, dtype: Any) -> Any:

@@ -1,0 +1,37 @@
+"""What holds for every rule of every built-in pack."""
+
+import sys
+from collections import Counter
+
+import pytest
+
+from shapecheck import Rule, packs
+from shapecheck.cases.replay import replay
+from shapecheck.core import bodies, registry
+from tests.helpers import CASES
+
+
+@pytest.fixture(scope="module")
+def rules():
+    """Those that a pack defines or a contract uses, without the ones that annotations give."""
+    packs.load_builtin()
+    modules = [module for name, module in sys.modules.items() if name.startswith("shapecheck.packs.")]
+    defined = [thing for module in modules for thing in vars(module).values() if isinstance(thing, Rule)]
+    contracts = [contract for name in registry.names() for contract in registry.contracts_for(name)]
+    used = [rule for contract in contracts if contract.is_builtin for rule in bodies.rules_of(contract.function)]
+    assert used
+    return list({id(rule): rule for rule in defined + used}.values())
+
+
+def test_a_case_file_breaks_every_error_rule(rules):
+    findings = [finding for path in CASES.rglob("*.json") for finding in replay(path).findings]
+    broken = {finding.rule for finding in findings if finding.level == "error"}
+    assert sorted({rule.name for rule in rules if rule.level == "error"} - broken) == []
+
+
+def test_every_rule_has_a_hint_and_a_source(rules):
+    assert [rule.name for rule in rules if not (rule.hint and rule.source)] == []
+
+
+def test_no_two_rules_share_a_name(rules):
+    assert [name for name, count in Counter(rule.name for rule in rules).items() if count > 1] == []
