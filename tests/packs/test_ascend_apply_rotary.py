@@ -32,6 +32,7 @@ CALLS = [
     (PACKED | {"layout": "BSND"}, {}, "rank-mismatch"),
     (STEP | table(6, 128), {}, "rank-mismatch"),
     (STEP | {"sin": t(1, 5, 1, 128)}, {}, "shape-mismatch"),
+    (STEP | table(1, 6, 1, 128, device="cpu"), {}, "tensor-not-on-npu"),
     (step(dtype="int8"), {}, "unsupported-dtype"),
     (STEP, {"chip": "310P"}, "unsupported-dtype"),
     (step(dtype="float16"), {"chip": "310P"}, ""),

@@ -28,6 +28,7 @@ TRANSPOSED_CALLS = [
     (UP | {"perm_x1": [2, 0, 1]}, {}, "unsupported-permutation"),
     (UP | {"perm_x2": [1, 0, 2]}, {}, "unsupported-permutation"),
     (UP | {"perm_y": [0, 1, 2]}, {}, "unsupported-permutation"),
+    (UP | {"weight": t(16, 512, 128, device="cpu")}, {}, "tensor-not-on-npu"),
     (UP | {"bias": t(128)}, {}, "matmul-bias-unsupported"),
     (rows_first(16, 512, 128, dtype="int8"), {}, "unsupported-dtype"),
     (rows_first(16, 512, 128, dtype="float32"), {}, ""),
@@ -81,6 +82,7 @@ BATCHED = STATIC | {"x1": int8(3, 4, 64)}
 QUANT_CALLS = [
     *[(base, {}, "") for base in (STATIC, DYNAMIC, FOUR_BIT, BATCHED)],
     (STATIC | {"x1": int8(64)}, {}, "matmul-rank"),
+    (STATIC | {"scale": t(32, device="cpu")}, {}, "tensor-not-on-npu"),
     (STATIC | {"x1": t(4, 64)}, {}, "operand-not-quantised"),
     (STATIC | {"x2": int8(48, 32)}, {}, "matmul-inner-mismatch"),
     (FOUR_BIT | {"x2": t(64, 4, dtype="int32")}, {}, ""),

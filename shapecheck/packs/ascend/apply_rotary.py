@@ -6,8 +6,9 @@ from shapecheck.core.contracts import contract_for
 from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.packs import common
+from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.releases import may_be_cann_9_1
-from shapecheck.vocabulary import Array, chip, dtype, tensor, version_in
+from shapecheck.vocabulary import Array, chip, dtype, on_device, tensor, version_in
 
 DTYPES = ("float16", "bfloat16", "float32")
 # Any other name is read as BSND, as was "BSH", the default of earlier releases.
@@ -110,6 +111,7 @@ def npu_apply_rotary_pos_emb(
     require(layout in LAYOUTS or layout == "BSH", LAYOUT)
     require(query.ndim == (3 if layout == "TND" else 4), common.RANK, stop=True)
     require(key.ndim == query.ndim and cos.ndim == query.ndim, common.RANK, stop=True)
+    require(on_device(query, key, cos, sin), ON_NPU)
     require(dtype(query) in DTYPES, common.INPUT_DTYPE)
     require(query.dtype == key.dtype == cos.dtype == sin.dtype, common.MIXED_DTYPES)
     check_positions(query, key, cos, layout)

@@ -6,8 +6,10 @@ from shapecheck.core.contracts import contract_for
 from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.packs import common
+from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend import gather_checks as shared
-from shapecheck.vocabulary import Array, chip, dtype, not_covered
+from shapecheck.packs.ascend.placement import ON_NPU
+from shapecheck.vocabulary import Array, chip, dtype, not_covered, on_device
 
 NO_REQUESTS = Rule(
     "gather-without-requests",
@@ -16,17 +18,11 @@ NO_REQUESTS = Rule(
     hint="skip the call when there is nothing to copy",
     source="source: ops-transformer 5a46c08, gather_pa_kv_cache_tiling.cpp",
 )
-INDEX_DTYPE = Rule(
-    "gather-index-dtype",
-    "the block table, the lengths and the offsets are int32, or on Ascend 950 also int64",
-    hint="cast with .int(); torch.tensor and torch.arange make int64",
-    source=shared.KERNEL + "; doc: its README",
-)
 WIDE_INDEX = Rule(
     "gather-index-not-portable",
     "on A2 and A3 the kernel reads the block table, the lengths and the offsets as int32",
     "warning",
-    hint=INDEX_DTYPE.hint,
+    hint="cast with .int(); torch.tensor and torch.arange make int64",
     source=shared.KERNEL,
 )
 SURPLUS = Rule(
@@ -39,7 +35,7 @@ SURPLUS = Rule(
 
 
 def check_index_dtype(indices: Array) -> None:
-    require(dtype(indices) in ("int32", "int64"), INDEX_DTYPE)
+    require(dtype(indices) in ("int32", "int64"), atb.INDEX_DTYPE)
     if chip() != "950":
         require(dtype(indices) != "int64", WIDE_INDEX)
 
@@ -67,6 +63,7 @@ def npu_gather_pa_kv_cache(
 ) -> None:
     requests = block_tables.shape[0]
     entries = requests + 1 if is_seq_lens_cumsum else requests
+    require(on_device(key_cache, value_cache, block_tables, seq_lens, key, value, seq_offset), ON_NPU)
     check_index_dtype(block_tables)
     check_index_dtype(seq_lens)
     require(block_tables.numel() > 0, NO_REQUESTS)

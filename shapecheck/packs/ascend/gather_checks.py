@@ -71,5 +71,6 @@ def check_table(table: Array, token_counts: list[int], starts: Array | None, cac
     else:
         offsets = lengths(starts)[: table.shape[0]]
         require(each_at_least(offsets, 0), common.NEGATIVE_LENGTH)
-        require(each_at_most(end_positions(offsets, token_counts, block_size), table.shape[1] * block_size), common.TABLE_WIDTH)
+        row_capacity = table.shape[1] * block_size
+        require(each_at_most(end_positions(offsets, token_counts, block_size), row_capacity), common.TABLE_WIDTH)
         require(offset_in_block(offsets, block_size) == 0, OFFSET_IN_BLOCK)

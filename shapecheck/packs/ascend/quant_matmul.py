@@ -10,7 +10,8 @@ from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.packs import common
 from shapecheck.packs.ascend import matmul_checks as shared
-from shapecheck.vocabulary import Array, chip, contiguous, dtype, not_covered, tensor
+from shapecheck.packs.ascend.placement import ON_NPU
+from shapecheck.vocabulary import Array, chip, contiguous, dtype, not_covered, on_device, tensor
 
 FLOAT_SCALES = ("float32", "bfloat16")
 SCALE_DTYPES = (*FLOAT_SCALES, "int64", "uint64")
@@ -128,6 +129,7 @@ def npu_quant_matmul(
     if scale.ndim != 1 or group_sizes or y_scale is not None:
         not_covered("scales per group or per block")
 
+    require(on_device(x1, x2, scale, offset, pertoken_scale, bias), ON_NPU)
     result_dtype = NUMBERED_DTYPES[output_dtype] if output_dtype in NUMBERED_DTYPES else dtype(output_dtype)
     check_dtypes(scale, offset, pertoken_scale, bias, result_dtype)
     rows, columns = x1.shape[-2], x2.shape[-1]

@@ -9,7 +9,8 @@ from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.packs import common
 from shapecheck.packs.ascend import matmul_checks as shared
-from shapecheck.vocabulary import Array, chip, dtype, not_covered, tensor, version_in
+from shapecheck.packs.ascend.placement import ON_NPU
+from shapecheck.vocabulary import Array, chip, dtype, not_covered, on_device, tensor, version_in
 
 DTYPES = ("float16", "bfloat16", "float32")
 UNCHANGED, ROWS_FIRST, COLUMNS_FIRST = (0, 1, 2), (1, 0, 2), (0, 2, 1)
@@ -64,6 +65,7 @@ def npu_transpose_batchmatmul(
     require(weight_order in (UNCHANGED, COLUMNS_FIRST), PERMUTATION, stop=True)
     if perm_y is not None:
         require(tuple(perm_y) == ROWS_FIRST, PERMUTATION)
+    require(on_device(input, weight), ON_NPU)
     require(bias is None, BIAS)
     require(dtype(input) in DTYPES, common.INPUT_DTYPE)
     require(input.dtype == weight.dtype, common.MIXED_DTYPES)
