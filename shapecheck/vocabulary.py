@@ -1,5 +1,6 @@
 """The helpers that contracts are written with. Each works on real, described and symbolic values."""
 
+import bisect
 import itertools
 import operator
 from collections.abc import Sequence
@@ -8,9 +9,9 @@ from typing import Any, NoReturn
 
 from shapecheck.core import registry, settings, versions
 from shapecheck.core.described import NO_VALUES, Described, is_array, is_tensor
-from shapecheck.core.dtypes import ITEMSIZE, dtype_name, dtype_named, holds_integers
+from shapecheck.core.dtypes import ALIASES, ITEMSIZE, dtype_name, dtype_named, holds_integers
 from shapecheck.core.judgement import NO_ACCELERATOR, active
-from shapecheck.core.origins import origin_of
+from shapecheck.core.origins import Remembered, call_on, origin_of
 from shapecheck.core.reading import is_capturing, read
 from shapecheck.core.requiring import Stop
 from shapecheck.core.terms import Broken, Term
@@ -23,9 +24,12 @@ __all__ = [
     "chip",
     "contiguous",
     "differences",
+    "distinct",
     "dtype",
     "each_at_least",
     "each_at_most",
+    "each_between",
+    "each_plus",
     "in_capture",
     "integer",
     "is_lengths",
@@ -38,6 +42,7 @@ __all__ = [
     "on_host",
     "plan",
     "planned",
+    "remembered",
     "same_values",
     "tensor",
     "version_in",
@@ -64,13 +69,16 @@ def _values(array: Any) -> Any:
         return read(array)
     if array.values is None:
         raise Unreadable(NO_VALUES)
+    if isinstance(array.values, Unknown):
+        raise Unreadable(array.values._reason)
     return array.values
 
 
 @Term("{0} is {value}")
 def dtype(value: Any) -> str:
     """The name of a dtype, or of a tensor's: `"bfloat16"`."""
-    return dtype_name(getattr(value, "dtype", value))
+    name = dtype_name(getattr(value, "dtype", value))
+    return ALIASES.get(name, name) if type(value) is str else name
 
 
 @Term("{0} has {value}-byte items")
@@ -156,6 +164,33 @@ def each_at_most(values: Sequence[int], high: int | Sequence[int]) -> bool | Bro
 
 
 @Term()
+def each_between(values: Sequence[int], low: int, high: int, where: Sequence[int] | None = None) -> bool | Broken:
+    """Both bounds are allowed. With `where`, only the values beside its non-zero entries count."""
+    counted = values if where is None else list(itertools.compress(values, where))
+    if not counted or (low <= min(counted) and max(counted) <= high):
+        return True
+    at = next(at for at, value in enumerate(values) if not low <= value <= high and (where is None or where[at]))
+    return Broken(f"{{0}} has {values[at]} at index {at}, outside {low} to {high}")
+
+
+@Term()
+def each_plus(values: Sequence[int], amount: int) -> list[int]:
+    return list(map(operator.add, values, itertools.repeat(amount)))
+
+
+@Term()
+def distinct(values: Sequence[int]) -> bool | Broken:
+    """Whether no value comes twice. Negative ones, which mark padding, may."""
+    ordered = sorted(values)
+    used = ordered[bisect.bisect_left(ordered, 0) :]
+    twice = next(itertools.compress(used, map(operator.eq, used, used[1:])), None)
+    if twice is None:
+        return True
+    at = values.index(twice)
+    return Broken(f"{{0}} has {twice} at index {at} and at index {values.index(twice, at + 1)}")
+
+
+@Term()
 def same_values(left: Sequence[int], right: Sequence[int]) -> bool | Broken:
     if len(left) != len(right):
         return Broken(f"{{0}} has {len(left)} entries, but {{1}} has {len(right)}")
@@ -171,13 +206,17 @@ def blocks_needed(key_lengths: Sequence[int], block_size: int) -> int:
 
 
 @Term()
-def blocks_in_range(table: Any, key_lengths: Sequence[int], block_size: int, blocks: int) -> bool | Broken:
-    """Whether every entry of a block table that the lengths reach names one of `blocks` blocks."""
+def blocks_in_range(table: Any, key_lengths: int | Sequence[int], block_size: int, blocks: int) -> bool | Broken:
+    """Whether every entry of a block table that the lengths reach names one of `blocks` blocks.
+
+    `key_lengths` is one length for all rows, or a list with a length for each.
+    """
     found = _values(table)
     import numpy as np
 
     entries = found.detach().cpu().numpy() if is_tensor(found) else np.asarray(found).reshape(table.shape)
-    reach = np.asarray(list(key_lengths), dtype=np.int64)[: len(entries), None]
+    by_row = [key_lengths] * len(entries) if isinstance(key_lengths, int) else list(key_lengths)
+    reach = np.asarray(by_row, dtype=np.int64)[: len(entries), None]
     entries = entries[: len(reach)]
     wrong = (np.arange(entries.shape[1]) * block_size < reach) & ((entries < 0) | (entries >= blocks))
     if not wrong.any():
@@ -262,9 +301,25 @@ def plan(sizes: Sequence[int], element_type: Any) -> Any:
 
 
 @Term(plain=False)
-def planned(array: Any, planner: str) -> Any:
-    """The arguments, as attributes, of the call of `planner` that returned this plan."""
-    call = origin_of(array)
+def remembered(*marks: str) -> Any:
+    """The result of a method's contract, if later calls on the same `self` ask about this one with `planned`.
+
+    `marks` name attributes of `self` that each call replaces. Once other code replaces one, the call is forgotten.
+    """
+    return Remembered(marks)
+
+
+@Term(plain=False)
+def planned(holder: Any, planner: str, first: bool = False) -> Any:
+    """The arguments, as attributes, of the call of `planner` that returned this plan.
+
+    For an object, those of the latest `remembered` call of the method `planner` on it, or of the first.
+    """
+    if is_array(holder):
+        call, reason = origin_of(holder), "the plan's origin is not known"
+    else:
+        method = planner.rpartition(".")[2]
+        call, reason = call_on(holder, planner, first), f"the {'first' if first else 'latest'} {method} was not seen"
     if call is None or registry.canonical(call.op) != planner:
-        raise Unreadable("the plan's origin is not known")
+        raise Unreadable(reason)
     return SimpleNamespace(**{**registry.contracts_for(planner)[0].defaults, **call.arguments})

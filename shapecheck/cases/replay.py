@@ -9,7 +9,7 @@ from typing import Any
 from shapecheck import packs
 from shapecheck.cases.files import Case, read_case
 from shapecheck.cases.values import CaseError, ResultOf
-from shapecheck.core import registry, settings, specs, tally
+from shapecheck.core import origins, registry, settings, specs, tally
 from shapecheck.core.contracts import ContractFault
 from shapecheck.core.declaration import Declaration
 from shapecheck.core.described import Call, Described, Record
@@ -71,6 +71,7 @@ def judge_calls(case: Case, outcome: Replay) -> list[Call]:
     )
     calls: list[Call] = []
     results: list[Any] = []
+    instances: dict[str, origins.Instance] = {}
     for at, saved in enumerate(case.calls):
         where = f"calls[{at}]"
         arguments = {name: _filled(value, results, f"{where}.kwargs.{name}") for name, value in saved.arguments.items()}
@@ -79,6 +80,8 @@ def judge_calls(case: Case, outcome: Replay) -> list[Call]:
         judgement.capturing = call.capturing
         if call.op in registry.decorated and not registry.contracts_for(call.op):
             result = _judge_decorated(registry.decorated[call.op](), judgement, case.results, at)
+        elif any(contract.positional[:1] == ["self"] for contract in registry.contracts_for(call.op)):
+            result = _judge_method(judgement, arguments, instances, where)
         else:
             result = _judge_kernel(judgement, where)
         for part in result if isinstance(result, tuple | list) else [result]:
@@ -104,6 +107,23 @@ def _judge_kernel(judgement: Judgement, where: str) -> Any:
         _check_present(sorted(contract.required), judgement, where)
         results.append(contract.judge(judgement))
     return results[0]
+
+
+def _judge_method(
+    judgement: Judgement, arguments: dict[str, Any], instances: dict[str, origins.Instance], where: str
+) -> Any:
+    """`instances` holds the latest object of each class, which a call without `self` is made on."""
+    op = registry.canonical(judgement.op)
+    kind, _, method = op.rpartition(".")
+    if "self" not in arguments:
+        if method == "__init__" or kind not in instances:
+            instances[kind] = origins.Instance([kind], {})
+        arguments["self"] = instances[kind]
+    result = _judge_kernel(judgement, where)
+    kept = result if isinstance(result, origins.Remembered) else None
+    if succeeded := origins.begin_call(Call(op, arguments, bool(judgement.capturing)), kept):
+        succeeded()
+    return arguments["self"] if method == "__init__" else None if kept else result
 
 
 def _judge_decorated(declaration: Declaration, judgement: Judgement, results: dict[int, Any], at: int) -> Any:

@@ -15,7 +15,7 @@ from shapecheck.cases.values import Encoder
 from shapecheck.core import registry
 from shapecheck.core.described import Call, is_tensor
 from shapecheck.core.judgement import NO_ACCELERATOR, WAIVED, Judgement
-from shapecheck.core.origins import origin_of
+from shapecheck.core.origins import calls_on, origin_of
 from shapecheck.core.versions import installed
 
 MAX_PER_RULE = 20
@@ -119,7 +119,12 @@ def _calls(judgement: Judgement, capturing: bool, attributes: Collection[str]) -
 
     accelerated = any(not t.is_cpu and not t.is_meta for t in _tensors(judgement.arguments.values()))
     encoder = Encoder(judgement.read, attributes, accelerated or not _PLACEMENT.isdisjoint(attributes), earlier)
-    last = form(Call(judgement.op, judgement.arguments, capturing))
+    # Calls on one object are saved without `self`, which in a case is the latest object of its class.
+    history = calls_on(judgement.arguments.get("self"))
+    for call in history:
+        calls.append(form(call))
+    given = {name: value for name, value in judgement.arguments.items() if name != "self" or not history}
+    last = form(Call(judgement.op, given, capturing))
     if judgement.results:
         last["result"] = encoder.encode(judgement.results[0])
     return [*calls, last]

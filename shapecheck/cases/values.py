@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shapecheck.core import dtypes
-from shapecheck.core.described import Described, Device, Record, dotted_name, is_array
+from shapecheck.core.described import Described, Device, Record, dotted_name, is_array, is_tensor
 from shapecheck.core.errors import suggestion
 from shapecheck.core.origins import describe
 from shapecheck.core.unknown import Unknown, Unreadable
@@ -34,7 +34,14 @@ class ResultOf:
 class CaseTensor(Described):
     """A tensor from a case file, which becomes a real one when a rule computes with its values."""
 
-    __slots__ = ()
+    __slots__ = ("offset",)
+
+    def __init__(self, *description: Any, offset: int = 0) -> None:
+        super().__init__(*description)
+        self.offset = offset
+
+    def storage_offset(self) -> int:
+        return self.offset
 
     def contents(self) -> Any:
         if self.values is None:
@@ -133,7 +140,9 @@ def _tensor(form: dict[str, Any], where: str, _: _Decode) -> CaseTensor:
         if not hasattr(np, name) and name != "bool":
             raise CaseError(f"{where}.dtype: NumPy has no {name}")
         return CaseTensor(shape, np.dtype(name), values, None, "cpu", "numpy")
-    return CaseTensor(shape, dtypes.dtype_named(name), values, strides, device)
+    if expect(offset := form.get("offset", 0), int, "a number of elements", f"{where}.offset") < 0:
+        raise CaseError(f"{where}.offset: is negative")
+    return CaseTensor(shape, dtypes.dtype_named(name), values, strides, device, offset=offset)
 
 
 _DEVICES = ("cpu", "cuda", "npu", "hpu", "xpu", "mps", "xla", "hip", "mlu", "musa", "meta", "privateuseone")
@@ -193,7 +202,7 @@ def _torch_device(form: dict[str, Any], where: str, _: _Decode) -> Any:
 
 
 _FORMS: dict[str, tuple[tuple[str, ...], tuple[str, ...], Callable[[dict[str, Any], str, _Decode], Any]]] = {
-    "tensor": (("dtype",), ("values", "stride", "device", "numpy"), _tensor),
+    "tensor": (("dtype",), ("values", "stride", "offset", "device", "numpy"), _tensor),
     "result_of": ((), ("index",), _result_of),
     "torch_dtype": ((), (), lambda form, where, _: dtypes.dtype_named(_dtype_name(form["torch_dtype"], where))),
     "torch_device": ((), (), _torch_device),
@@ -262,6 +271,8 @@ class Encoder:
             form["values"] = found.values
         if found.strides is not None:
             form["stride"] = list(found.strides)
+        if "storage_offset" in self.attributes and is_tensor(array) and array.storage_offset():
+            form["offset"] = int(array.storage_offset())
         if found.library == "numpy":
             form["numpy"] = True
         elif found.place and self.with_devices:

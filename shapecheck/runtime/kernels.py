@@ -34,15 +34,15 @@ class Kernel:
         if tracing.is_tracing():
             tracing.count_trace("", (), (f"the rules of {self.name}",))
             return function(*args, **kwargs)
-        plan = tracing.untraced(self.check)(args, kwargs)
+        remember = tracing.untraced(self.check)(args, kwargs)
         result = function(*args, **kwargs)
-        if plan is not None:
-            origins.remember(result, plan)
+        if remember is not None:
+            remember(result)
         return result
 
-    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-        """Enforce the contracts. Returns the call if its result is a plan, whose origin is then kept."""
-        plan = None
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
+        """Enforce the contracts. If later calls will ask about this one, returns what to give its result to."""
+        plan, method, kept = None, None, None
         tally.calls[self.name] += 1
         for contract in registry.contracts_for(self.name):
             judgement = Judgement(self.name, {}, sys._getframe(1), self.warned)
@@ -58,7 +58,15 @@ class Kernel:
                 enforce(judgement, contract.attributes)
             if isinstance(result, Described) and result.is_plan:
                 plan = Call(self.name, judgement.arguments, is_capturing())
-        return plan
+            if isinstance(result, origins.Remembered):
+                method, kept = judgement, result
+            elif method is None:
+                method = judgement
+        if method is not None and "self" in method.arguments:
+            succeeded = origins.begin_call(Call(self.name, method.arguments, is_capturing()), kept, method.read)
+            if succeeded is not None:
+                return lambda _: succeeded()
+        return None if plan is None else lambda result: origins.remember(result, plan)
 
     def _judge(self, contract: Contract, judgement: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = self.positional
