@@ -58,6 +58,25 @@ ALIBI = Rule(
     hint="pass the slopes of this rank's heads",
     source=API,
 )
+VALUE_WIDTH = Rule(
+    "value-width",
+    "only FlashAttention 3 takes values of another width: 97 to 128 with keys of 129 to 192, "
+    "or up to 512 with keys up to 64",
+    hint="pad the values to the width of the keys, and cut the result",
+    source=API,
+)
+WINDOW = Rule(
+    "window-form",
+    "window_size is a pair, (left, right); only vLLM's kernel also takes None",
+    hint="a causal window of w tokens is (w - 1, 0)",
+    source=WRAPPER,
+)
+SPLITS = Rule(
+    "too-many-splits",
+    "FlashAttention 2 combines at most 128 splits, and FlashAttention 3 at most 256",
+    hint="lower num_splits, or pass 0 to let the kernel choose",
+    source=API,
+)
 FIRST_OFFSET = Rule(
     "offsets-not-from-zero",
     "rows before the first offset are never written",
@@ -72,6 +91,13 @@ CAUSAL_ROWS = Rule(
     hint="count the new tokens in the key lengths",
     source=KERNELS,
 )
+
+
+def check_heads(q: Array, k: Array, v: Array) -> None:
+    head_axis = -2
+    require(k.shape[-1] == q.shape[-1], common.HEAD_WIDTH)
+    require(k.shape[:-1] == v.shape[:-1], common.KEY_VALUE)
+    require(q.shape[head_axis] % k.shape[head_axis] == 0, common.HEAD_GROUPS)
 
 
 def check_offsets(offsets: Array) -> None:
@@ -102,7 +128,17 @@ def check_table(k: Array, block_table: Array, key_lengths: list[int], batch: int
 
 def check_alibi(alibi_slopes: Array, batch: int, heads: int) -> None:
     require(dtype(alibi_slopes) == "float32", ALIBI)
-    require(alibi_slopes.shape in ((heads,), (batch, heads)), ALIBI)
+    legal_shapes = ((heads,), (batch, heads))
+    require(alibi_slopes.shape in legal_shapes, ALIBI)
+
+
+def check_decode_rows(
+    q: Array, k: Array, cu_seqlens_q: Array, max_seqlen_q: Any, window_size: Any, dropout_p: float
+) -> None:
+    """For FlashAttention 2 without ALiBi."""
+    unwindowed = window_size is None or (window_size[0] < 0 and window_size[1] < 0)
+    if q.shape[1] > k.shape[-2] and unwindowed and dropout_p == 0 and integer(max_seqlen_q) == 1:
+        require(q.shape[0] == len(cu_seqlens_q) - 1, DECODE_ROWS)
 
 
 def check_advice(cu_seqlens_q: Array, key_lengths: list[int], causal: bool) -> None:

@@ -35,13 +35,6 @@ UNSUPPORTED = Rule(
     hint="ALiBi needs fa_version=2; sinks, q_v, splits, plans and unpaged seqused_k need fa_version=3",
     source=flash.WRAPPER + "; vllm#15231",
 )
-VALUE_WIDTH = Rule(
-    "value-width",
-    "only FlashAttention 3 takes values of another width: 97 to 128 with keys of 129 to 192, "
-    "or up to 512 with keys up to 64",
-    hint="pad the values to the width of the keys, and cut the result",
-    source=flash.API,
-)
 DESCALE = Rule(
     "descale-shape",
     "with fp8 inputs each descale is float32 of shape (batch, key heads)",
@@ -66,13 +59,6 @@ CONTEXT_PARALLEL = Rule(
     hint="pass cp_tot_seqused_k as int32 of shape (batch,)",
     source=flash.API,
 )
-WINDOW = Rule(
-    "window-form",
-    "window_size is None or (left, right)",
-    hint="a causal window of w tokens is (w - 1, 0)",
-    source=flash.WRAPPER,
-)
-SPLITS = Rule("too-many-splits", "the kernel combines at most 256 splits", hint="lower num_splits", source=flash.API)
 PADDED_KEYS = Rule(
     "padded-keys-shape",
     "with seqused_k and no block table, keys are (batch, max_seqlen_k, heads, width)",
@@ -86,13 +72,13 @@ def check_widths(q: Array, v: Array, fa_version: int) -> None:
     multiple = 16 if dtype(q) == flash.FP8 else 8
     require(width <= 256 and width % multiple == 0 and value_width % multiple == 0, common.HEAD_SIZE)
     if fa_version == 2:
-        require(value_width == width, VALUE_WIDTH)
+        require(value_width == width, flash.VALUE_WIDTH)
         if version_in("vllm", "<=0.11.1"):
             require(width % 32 == 0 and width != 224, common.HEAD_SIZE)
     elif value_width != width:
         require(
             (128 < width <= 192 and 96 < value_width <= 128) or (width <= 64 and value_width <= 512),
-            VALUE_WIDTH,
+            flash.VALUE_WIDTH,
         )
         if value_width > 256:
             require(dtype(q) in common.HALF, common.INPUT_DTYPE)
@@ -151,13 +137,11 @@ def flash_attn_varlen_func(
     if block_table is None and cu_seqlens_k is None:
         require(fa_version == 3, UNSUPPORTED, stop=True)
     require(k.ndim == v.ndim == (4 if cu_seqlens_k is None else 3), common.RANK, stop=True)
-    require(window_size is None or len(window_size) == 2, WINDOW, stop=True)
+    require(window_size is None or len(window_size) == 2, flash.WINDOW, stop=True)
 
     require(q.dtype == k.dtype == v.dtype, common.MIXED_DTYPES)
     require(dtype(q) in (DTYPES if fa_version == 3 else common.HALF), common.INPUT_DTYPE)
-    require(k.shape[-1] == width, common.HEAD_WIDTH)
-    require(k.shape[:-1] == v.shape[:-1], common.KEY_VALUE)
-    require(heads % k.shape[-2] == 0, common.HEAD_GROUPS)
+    flash.check_heads(q, k, v)
     check_widths(q, v, fa_version)
     require(on_device(q, k, v, out, alibi_slopes), flash.ON_DEVICE)
     require(on_device(cu_seqlens_q, cu_seqlens_k, seqused_k, block_table), flash.ON_DEVICE)
@@ -188,14 +172,13 @@ def flash_attn_varlen_func(
             require(scheduler_metadata is None, UNSUPPORTED)
         if block_table is not None:
             require(k.shape[1] % 16 == 0, common.BLOCK_SIZE)
-        unwindowed = window_size is None or (window_size[0] < 0 and window_size[1] < 0)
         if alibi_slopes is not None:
             flash.check_alibi(alibi_slopes, batch, heads)
-        elif heads > k.shape[-2] and unwindowed and dropout_p == 0 and integer(max_seqlen_q) == 1:
-            require(tokens == len(cu_seqlens_q) - 1, flash.DECODE_ROWS)
+        else:
+            flash.check_decode_rows(q, k, cu_seqlens_q, max_seqlen_q, window_size, dropout_p)
     else:
         require(alibi_slopes is None, UNSUPPORTED)
-        require(num_splits <= 256, SPLITS)
+        require(num_splits <= 256, flash.SPLITS)
         require(on_device(q_v, s_aux, scheduler_metadata, cp_tot_seqused_k), flash.ON_DEVICE)
         if dtype(q) == flash.FP8:
             require(on_device(q_descale, k_descale, v_descale), flash.ON_DEVICE)

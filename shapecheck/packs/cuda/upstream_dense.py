@@ -1,0 +1,34 @@
+"""`flash_attn.flash_attn_func`."""
+
+from typing import Any
+
+from jaxtyping import Shaped
+
+from shapecheck.core.contracts import contract_for
+from shapecheck.packs.cuda import upstream_checks as upstream
+from shapecheck.vocabulary import Array, tensor
+
+
+@contract_for("flash_attn.flash_attn_func", aliases=["flash_attn.flash_attn_interface.flash_attn_func"])
+def flash_attn_func(
+    q: Shaped[Array, "batch queries heads width"],
+    k: Shaped[Array, "batch keys key_heads _"],
+    v: Shaped[Array, "_ _ _ _"],
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Any = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Array | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    batch, queries, heads, _ = q.shape
+    upstream.check_inputs(q, k, v, batch, window_size, alibi_slopes)
+    upstream.check_dropout(dropout_p, softcap)
+
+    result = tensor(q.shape, q.dtype)
+    if not return_attn_probs:
+        return result
+    lse = tensor((batch, heads, queries), "float32")
+    return result, lse, upstream.probabilities(q, batch, queries, k.shape[1], dropout_p)
