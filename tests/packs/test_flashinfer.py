@@ -1,0 +1,330 @@
+import gc
+import json
+import types
+import weakref
+
+import pytest
+import torch
+
+from shapecheck import guard
+from shapecheck.cases.replay import replay
+from shapecheck.core import origins
+from tests.helpers import broken
+from tests.packs.calls import call, found, ints, judge, t
+
+PREFILL, DECODE = "flashinfer.BatchPrefillWithPagedKVCacheWrapper", "flashinfer.BatchDecodeWithPagedKVCacheWrapper"
+CASCADE = "flashinfer.MultiLevelCascadeAttentionWrapper"
+
+
+def half(*shape, **more):
+    return t(*shape, dtype="float16", **more)
+
+
+def index(size):
+    return t(size, dtype="int32")
+
+
+WORKSPACE = {"float_workspace_buffer": t(2**27, dtype="uint8")}
+HEADS = {"num_qo_heads": 8, "num_kv_heads": 2, "page_size": 16}
+OFFSETS, PAGES, LAST = ints([0, 2, 3]), ints([3, 0, 1, 99]), ints([16, 5])
+CACHE = {"paged_kv_cache": half(4, 2, 16, 2, 64)}
+CALLS = {
+    PREFILL: (
+        WORKSPACE,
+        {"qo_indptr": ints([0, 1, 6]), "paged_kv_indptr": OFFSETS, "paged_kv_indices": PAGES}
+        | {"paged_kv_last_page_len": LAST, "head_dim_qk": 64},
+        {"q": half(6, 8, 64)},
+    ),
+    DECODE: (
+        WORKSPACE,
+        {"indptr": OFFSETS, "indices": PAGES, "last_page_len": LAST, "head_dim": 64},
+        {"q": half(2, 8, 64)},
+    ),
+    CASCADE: (
+        WORKSPACE | {"num_levels": 2},
+        {"qo_indptr_arr": [ints([0, 6]), ints([0, 1, 6])], "paged_kv_indptr_arr": [ints([0, 1]), OFFSETS]}
+        | {"paged_kv_indices_arr": [ints([2]), PAGES], "paged_kv_last_page_len": [ints([16]), LAST], "head_dim": 64},
+        {"q": half(6, 8, 64)},
+    ),
+}
+
+
+def steps(wrapper, init=None, plan=None, run=None):
+    changes = {"__init__": init or {}, "plan": HEADS | (plan or {}), "run": CACHE | (run or {})}
+    return [call(f"{wrapper}.{name}", base | changes[name]) for name, base in zip(changes, CALLS[wrapper], strict=True)]
+
+
+def cache(*shape):
+    return {"paged_kv_cache": half(*shape)}
+
+
+def pair(keys, values):
+    return {"paged_kv_cache": {"tuple": [keys, values]}}
+
+
+GRAPH = {"use_cuda_graph": True, "qo_indptr_buf": index(3), "paged_kv_indptr_buf": index(3)}
+GRAPH |= {"paged_kv_indices_buf": index(4), "paged_kv_last_page_len_buf": index(2)}
+LARGER = {"qo_indptr_buf": index(4), "paged_kv_indptr_buf": index(4), "paged_kv_last_page_len_buf": index(3)}
+BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
+
+
+@pytest.mark.parametrize(
+    ("init", "plan", "run", "rules"),
+    [
+        ({}, {}, {}, ""),
+        ({"float_workspace_buffer": t(2**27, dtype="uint8", offset=8)}, {}, {}, "wrapper-workspace-misaligned"),
+        ({"float_workspace_buffer": t(2**25, dtype="float32", offset=4)}, {}, {}, ""),
+        ({}, {"qo_indptr": ints([0, 1, 6], "int64")}, {}, "wrapper-index-form"),
+        ({}, {"qo_indptr": ints([0, 1, 6], device="cpu")}, {}, ""),
+        ({}, {"qo_indptr": ints([0, 6])}, {}, "length-count-mismatch"),
+        ({}, {"paged_kv_last_page_len": ints([16])}, {}, "length-count-mismatch"),
+        ({}, {"qo_indptr": ints([0, 7, 6])}, {}, "lengths-not-cumulative"),
+        ({}, {"paged_kv_indices": ints([3, 0])}, {}, "wrapper-pages-missing"),
+        ({}, {"paged_kv_indptr": ints([0, 2, 4])}, {}, "wrapper-page-out-of-range"),
+        ({}, {"paged_kv_indices": ints([3, -1, 1])}, {}, "wrapper-page-out-of-range"),
+        ({}, {"paged_kv_indptr": ints([1, 2, 3]), "paged_kv_indices": ints([-1, 0, 1])}, {}, ""),
+        ({}, {"paged_kv_last_page_len": ints([0, 5])}, {}, "wrapper-last-page-length"),
+        ({}, {"paged_kv_last_page_len": ints([17, 5])}, {}, "wrapper-last-page-length"),
+        ({}, {"paged_kv_indptr": ints([0, 2, 2]), "paged_kv_last_page_len": ints([1, 0])}, {}, ""),
+        ({}, {"num_qo_heads": 7}, {"q": half(6, 7, 64)}, "heads-not-divisible"),
+        (GRAPH, {}, {}, ""),
+        (GRAPH | {"qo_indptr_buf": None}, {}, {}, "wrapper-graph-buffers"),
+        (GRAPH | LARGER, {}, {}, "wrapper-graph-plan"),
+        (GRAPH | {"paged_kv_indices_buf": index(3)}, {}, {}, "wrapper-graph-plan"),
+        ({}, {}, BF16, "wrapper-dtype-mismatch"),
+        ({}, {"q_data_type": {"torch_dtype": "bfloat16"}}, BF16, ""),
+        ({}, {"q_data_type": "half"}, {}, ""),
+        ({}, {"kv_data_type": "float8_e4m3fn"}, {}, "wrapper-dtype-mismatch"),
+        ({}, {}, {"q": half(8, 8, 64)}, "wrapper-rows-mismatch"),
+        ({}, {}, {"q": half(6, 4, 64)}, "wrapper-shape-mismatch"),
+        ({}, {}, cache(4, 2, 32, 2, 64), "wrapper-shape-mismatch"),
+        ({}, {}, cache(4, 2, 2, 16, 64), "wrapper-layout"),
+        ({"kv_layout": "HND"}, {}, cache(4, 2, 2, 16, 64), ""),
+        ({"kv_layout": "HND"}, {}, {}, "wrapper-layout"),
+        ({"kv_layout": "nhd"}, {}, {}, "wrapper-layout"),
+        ({}, {}, cache(2, 4, 16, 2, 64), "wrapper-cache-form"),
+        ({}, {}, pair(half(4, 16, 2, 64), half(4, 16, 2, 32)), "wrapper-shape-mismatch"),
+        ({}, {"head_dim_vo": 32}, pair(half(4, 16, 2, 64), half(4, 16, 2, 32)) | {"out": half(6, 8, 32)}, ""),
+        ({}, {"page_size": 1, "paged_kv_last_page_len": ints([1, 1])}, pair(half(4, 2, 64), half(4, 2, 64)), ""),
+        ({}, {"page_size": 1, "paged_kv_last_page_len": ints([1, 1])}, cache(4, 2, 2, 64), ""),
+        ({}, {}, cache(4, 2, 2, 64), "wrapper-shape-mismatch"),
+        ({}, {"window_left": 7}, {"window_left": 7}, ""),
+        ({}, {}, {"window_left": 7}, "wrapper-window-mismatch"),
+        ({}, {"o_data_type": "bfloat16"}, {"out": half(6, 8, 64)}, "output-mismatch"),
+        ({}, {}, {"lse": t(6, 8, dtype="float32"), "return_lse": True}, ""),
+        ({}, {}, {"lse": t(8, 6, dtype="float32"), "return_lse": True}, "output-mismatch"),
+        ({"backend": "cudnn"}, {"qo_indptr": ints([0, 512, 3072])}, {}, ""),
+    ],
+)
+def test_prefill(init, plan, run, rules):
+    assert found(*steps(PREFILL, init, plan, run)) == rules
+
+
+CORES = {"use_tensor_cores": True}
+DECODE_GRAPH = {"use_cuda_graph": True, "paged_kv_indptr_buffer": index(3), "paged_kv_indices_buffer": index(4)}
+
+
+@pytest.mark.parametrize(
+    ("init", "plan", "run", "rules"),
+    [
+        ({}, {}, {}, ""),
+        ({}, {"num_qo_heads": 10}, {"q": half(2, 10, 64)}, "wrapper-needs-tensor-cores"),
+        (CORES, {"num_qo_heads": 10}, {"q": half(2, 10, 64)}, ""),
+        ({}, {"q_len_per_req": 2}, {"q": half(4, 8, 64)}, "wrapper-needs-tensor-cores"),
+        (CORES, {"q_len_per_req": 2}, {"q": half(4, 8, 64)}, ""),
+        (CORES, {"q_len_per_req": 2}, {}, "wrapper-rows-mismatch"),
+        ({}, {"last_page_len": ints([16, 0])}, {}, "wrapper-last-page-length"),
+        ({}, {"indices": ints([3, 4, 0])}, {}, "wrapper-page-out-of-range"),
+        ({}, {"data_type": "bfloat16"}, {"paged_kv_cache": t(4, 2, 16, 2, 64)}, ""),
+        ({}, {"data_type": "bfloat16"}, BF16 | {"q": t(2, 8, 64)}, "wrapper-dtype-mismatch"),
+        ({}, {"data_type": "bfloat16", "q_data_type": None}, BF16 | {"q": t(2, 8, 64)}, ""),
+        ({}, {"head_dim": 128}, {}, "wrapper-shape-mismatch"),
+        (DECODE_GRAPH, {}, {}, "wrapper-graph-buffers"),
+        (DECODE_GRAPH | {"paged_kv_last_page_len_buffer": index(2)}, {}, {}, ""),
+    ],
+)
+def test_decode(init, plan, run, rules):
+    assert found(*steps(DECODE, init, plan, run)) == rules
+
+
+LEVEL_BUFFERS = {"use_cuda_graph": True, "paged_kv_last_page_len_buf_arr": [index(1), index(2)]}
+LEVEL_BUFFERS |= dict.fromkeys(["qo_indptr_buf_arr", "paged_kv_indptr_buf_arr"], (index(2), index(3)))
+
+
+def buffers(*sizes):
+    given = LEVEL_BUFFERS | {"paged_kv_indices_buf_arr": tuple(map(index, sizes))}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in given.items()}
+
+
+@pytest.mark.parametrize(
+    ("init", "plan", "run", "rules"),
+    [
+        ({}, {}, {}, ""),
+        ({"num_levels": 3}, {}, {}, "wrapper-level-count"),
+        ({}, {"paged_kv_indices_arr": [PAGES]}, {}, "wrapper-level-count"),
+        ({}, {"qo_indptr_arr": [ints([0, 2]), ints([0, 1, 6])]}, {}, "wrapper-rows-mismatch"),
+        ({}, {"paged_kv_last_page_len": [ints([0]), LAST]}, {}, "wrapper-last-page-length"),
+        ({}, {"paged_kv_indices_arr": [ints([4]), PAGES]}, {}, "wrapper-page-out-of-range"),
+        ({}, {}, BF16, "wrapper-dtype-mismatch"),
+        (buffers(1, 4), {}, {}, ""),
+        (buffers(1, 3), {}, {}, "wrapper-graph-plan"),
+    ],
+)
+def test_cascade(init, plan, run, rules):
+    assert found(*steps(CASCADE, init, plan, run)) == rules
+
+
+@pytest.mark.parametrize("package", ["flashinfer", "flashinfer-python"])
+def test_padding_rows_were_once_let_through(package):
+    padded = steps(PREFILL, run={"q": half(8, 8, 64)})
+    assert [found(*padded, versions={package: v}) for v in ("0.6.6", "0.6.7")] == ["", "wrapper-rows-mismatch"]
+
+
+def test_in_a_graph_the_first_plan_bounds_the_rows():
+    def plans(*rows):
+        return [steps(PREFILL, plan={"qo_indptr": ints([0, 1, n])})[1] for n in rows]
+
+    init = steps(PREFILL, GRAPH)[0]
+    assert (found(init, *plans(6, 2, 6)), found(init, *plans(6, 7))) == ("", "wrapper-graph-plan")
+
+
+def test_a_case_names_its_wrapper_or_means_the_latest():
+    init, plan, run = steps(PREFILL)
+    other = steps(PREFILL, plan={"qo_indptr": ints([0, 1, 2])})[1]
+    on_first = call(run["op"], run["kwargs"] | {"self": {"result_of": 0}})
+    assert found(init, plan, init, other, on_first) == ""
+    assert found(init, plan, init, other, run) == found(plan, other, run) == "wrapper-rows-mismatch"
+    assert found(plan, steps(PREFILL, run=cache(4, 2, 2, 16, 64))[2]) == ""
+    assert judge(init, run).skipped["wrapper-rows-mismatch"] == "the latest plan was not seen"
+
+
+@pytest.fixture
+def wrapper_class(module):
+    class BatchDecodeWithPagedKVCacheWrapper:
+        def __init__(self, float_workspace_buffer, kv_layout="NHD"):
+            self._plan_info = None
+
+        def plan(self, indptr, indices, last_page_len, num_qo_heads, num_kv_heads, head_dim, page_size, *args, **more):
+            if head_dim == 3:
+                raise RuntimeError("no such kernel")
+            self._plan_info = [len(last_page_len)]
+
+        begin_forward = plan
+
+        def run(self, q, paged_kv_cache, *args, window_left=None):
+            return q
+
+        def forward(self, q, paged_kv_cache):
+            return self.run(q, paged_kv_cache)
+
+    module("flashinfer", BatchDecodeWithPagedKVCacheWrapper)
+    return BatchDecodeWithPagedKVCacheWrapper
+
+
+def batch(size, width=64):
+    return torch.arange(size + 1).int(), torch.arange(size).int(), torch.ones(size).int(), 8, 2, width, 16
+
+
+def inputs(size):
+    return torch.zeros(size, 8, 64).half(), torch.zeros(4, 2, 16, 2, 64).half()
+
+
+def workspace():
+    return torch.zeros(64, dtype=torch.uint8)
+
+
+def test_guards_judge_a_run_by_the_latest_plan_of_its_own_wrapper(wrapper_class):
+    with guard():
+        one, two = wrapper_class(workspace()), wrapper_class(workspace(), "HND")
+        one.plan(*batch(3))
+        one.begin_forward(*batch(2), "NONE", 7)
+        two.plan(*batch(3))
+        one.run(*inputs(2), window_left=7)
+        assert broken(one.forward, *inputs(3)) == ["wrapper-rows-mismatch"]
+        assert broken(two.run, *inputs(3)) == ["wrapper-layout"]
+
+
+def test_a_plan_that_was_not_seen_is_not_held_against_a_run(wrapper_class, counts):
+    wrapper = wrapper_class(workspace())
+    wrapper.plan(*batch(2))
+    with guard():
+        wrapper.run(*inputs(2))
+        wrapper.plan(*batch(2))
+        assert broken(wrapper.run, *inputs(3))
+        wrapper._plan_info = [3]  # As fast_decode_plan does.
+        wrapper.run(*inputs(3))
+        wrapper.plan(*batch(2))
+    wrapper.plan(*batch(4))
+    with guard():
+        wrapper.run(*inputs(4))
+    assert counts().skipped["wrapper-rows-mismatch", "the latest plan was not seen"] == 3
+
+
+def test_a_plan_that_raised_is_not_remembered(wrapper_class):
+    with guard():
+        wrapper = wrapper_class(workspace())
+        wrapper.plan(*batch(2))
+        assert broken(wrapper.plan, *batch(3)[:3], 7, 2, 64, 16) == ["heads-not-divisible"]
+        assert broken(wrapper.run, *inputs(3)) == ["wrapper-rows-mismatch"]
+        with pytest.raises(RuntimeError):
+            wrapper.plan(*batch(3, width=3))
+        wrapper.run(*inputs(2))
+
+
+def test_nothing_is_kept_alive(wrapper_class):
+    with guard():
+        given = [workspace(), *batch(2)]
+        wrapper = wrapper_class(given[0])
+        wrapper.plan(*given[1:])
+        tensors, key = list(map(weakref.ref, given[:4])), id(wrapper)
+        assert origins.calls_on(wrapper)[0].arguments["float_workspace_buffer"].values is None
+        del given
+        gc.collect()
+        assert [tensor() for tensor in tensors] == [None] * 4
+        del wrapper
+        gc.collect()
+        assert key not in origins._memories
+
+
+def test_saved_cases_hold_the_constructor_and_the_plan(wrapper_class, project):
+    project.configure('cases = "saved"')
+    with guard():
+        wrapper = wrapper_class(workspace(), "HND")
+        wrapper.plan(*batch(5))
+        rules = broken(wrapper.run, *inputs(5))
+        assert broken(wrapper_class, workspace()[3:]) == ["wrapper-workspace-misaligned"]
+    construction, run = sorted((project.path / "saved").iterdir())
+    assert [c["op"].rpartition(".")[2] for c in json.loads(run.read_text())["calls"]] == ["__init__", "plan", "run"]
+    assert [f.rule for f in replay(run).findings] == rules == ["wrapper-layout", "wrapper-page-out-of-range"]
+    assert [replay(path).difference() for path in (construction, run)] == [None, None]
+
+
+def test_guards_keep_the_levels_of_a_cascade_and_its_first_plan(module, project):
+    class MultiLevelCascadeAttentionWrapper:
+        def __init__(self, *args):
+            self._batch_prefill_wrappers = [types.SimpleNamespace(_plan_info=None)]
+
+        def plan(self, *args):
+            self._batch_prefill_wrappers[0]._plan_info = []
+
+        def run(self, q, paged_kv_cache):
+            return q
+
+        forward = run
+
+    def plan(rows):
+        wrapper.plan([torch.tensor([0, rows]).int()], *([array] for array in batch(1)[:3]), 8, 2, 64, 16)
+
+    module("flashinfer", MultiLevelCascadeAttentionWrapper)
+    project.configure('cases = "saved"')
+    with guard():
+        held = [[torch.zeros(size).int()] for size in (2, 2, 1, 1)]
+        wrapper = MultiLevelCascadeAttentionWrapper(1, workspace(), "NHD", True, *held)
+        for rows in (6, 2, 5):
+            plan(rows)
+        assert broken(plan, 7) == ["wrapper-graph-plan"]
+        assert broken(wrapper.forward, *inputs(6)) == ["wrapper-rows-mismatch"]
+        wrapper._batch_prefill_wrappers[0]._plan_info = []
+        wrapper.run(*inputs(6))
+    saved = [[finding.rule for finding in replay(path).findings] for path in sorted((project.path / "saved").iterdir())]
+    assert saved == [["wrapper-graph-plan"], ["wrapper-rows-mismatch"]]
