@@ -140,6 +140,14 @@ class Declaration:
     def result_rules(self) -> tuple[str, ...]:
         return _annotation_rules([self.result])
 
+    @property
+    def rules_before(self) -> tuple[str, ...]:
+        return (*self.argument_rules, *(condition.text for condition in self.rules))
+
+    @property
+    def rules_after(self) -> tuple[str, ...]:
+        return (*self.result_rules, *(condition.text for condition in self.ensures))
+
     def reads(self, plain: Sequence[str], scope: Mapping[str, Any]) -> Reads:
         """How to guard a rule, given the names that its axes and its globals go by."""
         scalars = [name for name, spec in self.specs.items() if _holds_only(spec, object)]

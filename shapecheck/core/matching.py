@@ -43,6 +43,8 @@ class Mismatch:
 
 def read_traced(value: Any) -> Any:
     """`read` while tracing: even a list is off limits, as each new length would compile anew."""
+    if isinstance(value, (int, float)):  # Dynamo cannot trace hasattr on a symbolic number.
+        return value
     if isinstance(value, (list, dict)) or hasattr(value, "dtype"):
         raise Unreadable(TRACING)
     return value
@@ -82,7 +84,12 @@ class Bindings:
         elif isinstance(value, Unknown) and not isinstance(value, Record):
             self.skips.append(("type", value._reason))
         elif isinstance(spec, specs.Array):
-            self._array(spec, value, place)
+            try:
+                self._array(spec, value, place)
+            except RuntimeError as error:
+                if (reason := skip_reason(error)) is None:
+                    raise
+                self.skips.append(("size", reason))
         elif isinstance(spec, specs.Either):
             self._either(spec, value, place)
         elif isinstance(spec, specs.Both):

@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, ValuesView
 from contextvars import ContextVar
 from typing import Any
 
@@ -12,7 +12,9 @@ from shapecheck.core.judgement import active
 from shapecheck.core.unknown import Unreadable
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+_KEYED = (dict, type({}.values()))
 _NO_DATA = "a meta, fake or vmapped tensor has no values"
+_TORCH_LACKS_DATA = ("meta tensor", "tracing tensor", "vmap: it looks like")
 _declared_capture = ContextVar("capturing", default=False)
 
 
@@ -78,9 +80,12 @@ def read(value: Any) -> Any:
 
 
 def read_all(value: Any) -> Any:
-    """`read` for an argument of a function that may look inside a list of tensors."""
+    """`read` for an argument of a function that may look inside a list or dict of tensors."""
     if type(value) in (list, tuple) and value and is_array(value[0]):
         return type(value)(map(read, value))
+    if type(value) in _KEYED:
+        for item in value if isinstance(value, ValuesView) else value.values():
+            read(item)
     return read(value)
 
 
@@ -89,5 +94,6 @@ def skip_reason(error: BaseException) -> str | None:
     if isinstance(error, Unreadable):
         return str(error)
     # A method or property that the rule calls may read a tensor out of our sight.
-    hidden = "DataDependent" in type(error).__name__ or "meta tensor" in str(error)
-    return _NO_DATA if hidden else None
+    if "DataDependent" in type(error).__name__:
+        return "a size or value depends on data that is not there"
+    return _NO_DATA if any(words in str(error).lower() for words in _TORCH_LACKS_DATA) else None

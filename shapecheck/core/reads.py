@@ -96,12 +96,17 @@ class Reads:
         return call
 
     def walks(self, tree: ast.AST, arrays: Collection[str] = ()) -> bool:
-        """Whether `tree` indexes, measures or iterates what may be a list. `arrays` are known not to be."""
+        """Whether `tree` indexes, measures or iterates what may be a list. `arrays` are known not to be.
+
+        So may any method that it calls.
+        """
         for node in ast.walk(tree):
             match node:
                 case ast.Call(func=ast.Name(id="len"), args=[ast.Name(id=name)]) if name in arrays:
                     continue
                 case ast.Call(func=ast.Name(id=name), args=[walked]) if name not in _ON_ANYTHING:
+                    pass
+                case ast.Call(func=ast.Attribute(value=walked, attr=attr)) if attr not in METADATA:
                     pass
                 case ast.Subscript(value=walked) | ast.comprehension(iter=walked) | ast.Starred(value=walked):
                     pass

@@ -95,7 +95,7 @@ class Checker:
         return [bindings.axes.get(axis) for axis in self.declaration.axes]
 
     def doubt(self, eager: bool, error: Exception, arguments: dict[str, Any]) -> Bindings:
-        if eager:
+        if eager or not tracing.is_tracing():
             return tracing.untraced(self._judge)(arguments)
         bindings = self.declaration.bind(arguments, tracing=True)
         self._refuse_trace(bindings, error)
@@ -104,7 +104,7 @@ class Checker:
     def doubt_result(
         self, eager: bool, error: Exception, arguments: dict[str, Any], axes: dict[str, Any], result: Any
     ) -> None:
-        if eager:
+        if eager or not tracing.is_tracing():  # After a graph break, Dynamo may run the rest of a call eagerly.
             tracing.untraced(self._judge_result)(arguments, axes, result)
         else:
             bindings = self.declaration.bind(arguments, tracing=True)
@@ -132,20 +132,21 @@ class Checker:
     def _judge(self, arguments: dict[str, Any]) -> Bindings:
         judgement = self._judgement(arguments)
         tally.calls[self.name] += 1
-        if _are_proxies(arguments):
-            judgement.skip([*self.declaration.argument_rules, *(c.text for c in self.rules)], "torch.fx is tracing")
+        if reason := _other_tracer(arguments):
+            judgement.skip(self.declaration.rules_before, reason)
             return Bindings(arguments, ())
         bindings = self.declaration.judge(judgement, arguments)
         enforce(judgement, self.declaration.attributes)
         return bindings
 
     def _judge_result(self, arguments: dict[str, Any], axes: dict[str, Any], result: Any) -> None:
-        if _are_proxies(arguments):
+        judgement = self._judgement(arguments)
+        if reason := _other_tracer(arguments):
+            judgement.skip(self.declaration.rules_after, reason)
             return
         # The sizes are those from before the call, which may have changed its arguments.
         bindings = self.declaration.bind(arguments)
         bindings.axes = {axis: size for axis, size in axes.items() if size is not None and axis in bindings.origins}
-        judgement = self._judgement(arguments)
         self.declaration.judge_result(judgement, bindings, result)
         enforce(judgement, self.declaration.attributes)
 
@@ -160,9 +161,13 @@ class Checker:
         return self.function
 
 
-def _are_proxies(arguments: dict[str, Any]) -> bool:
+def _other_tracer(arguments: dict[str, Any]) -> str | None:
+    """torch.fx hands over proxies in place of tensors, and torch.jit tensors in place of sizes."""
     proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
-    return any(isinstance(value, proxy) for value in arguments.values())
+    if any(isinstance(value, proxy) for value in arguments.values()):
+        return "torch.fx is tracing"
+    jit = sys.modules.get("torch.jit")
+    return "torch.jit is tracing" if jit and jit.is_tracing() else None
 
 
 def _scope_of(subject: Any) -> dict[str, Any]:

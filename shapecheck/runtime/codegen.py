@@ -224,14 +224,13 @@ class _Writer:
             with self.block(f"if {is_int} and {self.name('type', type)}({name}) is not {self.name('bool', bool)}:"):
                 self.bind(name, name)
 
-    def expression(self, tree: ast.expr, names: dict[str, tuple[str, str]], result: str) -> _Expression:
-
+    def expression(self, tree: ast.expr, names: dict[str, tuple[str, str]]) -> _Expression:
         def spell(node: ast.Name) -> ast.expr:
             kind, key = names.get(node.id, ("", node.id))
             if not kind:
                 return self.module_global(key)
             if kind != "axis":
-                return expressions.load(result if key == "result" else key)
+                return expressions.load(key if key in self.declaration.parameters else "_sc_result")
             variable = expressions.load(self.variables[key])
             if key in self.bound:
                 return variable
@@ -267,14 +266,14 @@ class _Writer:
         """Check the computed sizes, and return the variables that must start as None."""
         pending, self.formulas = self.formulas, []
         for size, formula, dim, conditional in pending:
-            source = self.expression(formula.tree, formula.inputs, "result")
+            source = self.expression(formula.tree, formula.inputs)
             wrong = f"{size} is not None and " * conditional + f"{size} != 1 and " * dim.broadcast
             self.decide("shape-mismatch", f"{wrong}{size} != ({source.text})", source)
         return [size for size, _, _, conditional in pending if conditional]
 
     def conditions(self, conditions: Sequence[Condition]) -> None:
         for condition in conditions:
-            source = self.expression(condition.tree, condition.names, "_sc_result")
+            source = self.expression(condition.tree, condition.names)
             if condition.text in self.ignored:
                 self.may_skip = True
                 self.emit(f"_sc_skips += (({condition.text!r}, 'waived'),)")
@@ -290,13 +289,26 @@ class _Writer:
             self.emit(f"{variable} = _sc_state.axes.get({axis!r})")
             self.maybe.add(axis)
 
+    def unless_sized_by_data(self, after: bool, leave: list[str]) -> None:
+        declaration = self.declaration
+        annotated = {"_sc_result": declaration.result} if after else declaration.specs
+        kinds = {name: set(map(type, specs.walk(spec))) for name, spec in annotated.items()}
+        arrays = [name for name, found in kinds.items() if specs.Array in found and specs.Items not in found]
+        if arrays:
+            op, rules = ("", ()) if after else (declaration.name, declaration.rules_before)
+            with self.block(
+                f"if not _sc_eager and {self.name('by_data', tracing.sized_by_data)}({', '.join(arrays)}):"
+            ):
+                count = self.name("count_trace", tracing.count_trace)
+                self.emit(f"{count}({op!r}, (), {rules + declaration.rules_after!r})", *leave)
+
     def stage(self, after: bool, straight: bool, on_doubt: list[str]) -> None:
         """The checks before the call, or after it."""
         declaration, start = self.declaration, len(self.lines)
         self.may_skip, self.untraced = False, []
         annotated = {"_sc_result": declaration.result} if after else declaration.specs
         conditions = declaration.ensures if after else declaration.rules
-        rules = (*(declaration.result_rules if after else declaration.argument_rules), *(c.text for c in conditions))
+        rules = declaration.rules_after if after else declaration.rules_before
         op = "" if after else declaration.name
         unset: list[str] = []
         with self.block("try:", conditional=False):
@@ -347,11 +359,13 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
     parameters, handed_on = functions.parameter_list(signature), functions.argument_list(signature)
     if checker.forwards:
         every = ", ".join(declaration.parameters)
-        unpack = functions.generate("bind", [f"def {checker.short_name}({parameters}): return [{every}]"], {})
+        unpack = functions.generate_wrapper("bind", [f"def {checker.short_name}({parameters}): return [{every}]"], {})
         functions.set_defaults(unpack, signature)
         out.emit(f"[{every}] = {out.name('unpack', unpack)}(*_sc_args, **_sc_kwargs)")
         parameters = handed_on = "*_sc_args, **_sc_kwargs"
+    awaits = "await " * inspect.iscoroutinefunction(checker.function)
     out.emit("_sc_eager = not _sc_tracing()")
+    out.unless_sized_by_data(after=False, leave=[f"return {awaits}_sc_function({handed_on})"])
     preamble = len(out.lines)
 
     recover = [f"_sc_state = _sc_checker.doubt(_sc_eager, _sc_error, {out.arguments})"]
@@ -363,10 +377,10 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
     call = f"_sc_function({handed_on})"
     if checker.budget:
         call = f"(_sc_checker.budgeted({out.arguments}) if _sc_eager else _sc_checker.unbudgeted())({handed_on})"
-    is_async = inspect.iscoroutinefunction(checker.function)
-    call = "await " * is_async + call
+    call = awaits + call
     if has_result:
         out.emit(f"_sc_result = {call}")
+        out.unless_sized_by_data(after=True, leave=["return _sc_result"])
         state = "_sc_state"
         if straight:
             # An axis that the result alone binds is left out, as the failed attempt may have set it.
@@ -388,7 +402,7 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
         eager, other = out.name("guards", tuple(GUARDS.values())), out.name("traced", tuple(traced.values()))
         setup.append(f"{', '.join(GUARDS)} = {eager} if _sc_eager else {other}")
     out.lines[preamble:preamble] = [f"    {line}" for line in setup]
-    header = "async " * is_async + f"def _sc_checked({parameters}):"
+    header = "async " * bool(awaits) + f"def _sc_checked({parameters}):"
     wrapper = functions.generate_wrapper(declaration.name, [header, *out.lines], out.given)
     wrapper.__code__ = wrapper.__code__.replace(co_name=checker.short_name)
     if not checker.forwards:

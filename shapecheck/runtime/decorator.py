@@ -70,7 +70,16 @@ def _apply(subject: Any, rules: Sequence[str], ensures: Sequence[str], memory_bu
     if isinstance(subject, type):
         return _check_construction(subject, wrapper, checker)
     schemas.make_readable(wrapper, checker.signature, checker.scope)
-    return functools.update_wrapper(wrapper, subject)
+    return _with_face_of(subject, wrapper)
+
+
+def _with_face_of(subject: Any, wrapper: Any) -> Any:
+    functools.update_wrapper(wrapper, subject, updated=())
+    # With Dynamo's marks, torch.compile would take the wrapper for one of its own.
+    marks = ("_torchdynamo", "get_compiler_config", "__wrapped__")
+    vars(wrapper).update({n: v for n, v in getattr(subject, "__dict__", {}).items() if not n.startswith(marks)})
+    vars(wrapper).update({n: getattr(subject, n) for n in ("cache_info", "cache_clear") if hasattr(subject, n)})
+    return wrapper
 
 
 def _same_or(descriptor: Any, function: Any, decorate: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> Any:

@@ -45,6 +45,17 @@ def count_trace(op: str, held: tuple[str, ...], skipped: tuple[str, ...]) -> boo
     return True
 
 
+def sized_by_data(*values: Any) -> bool:
+    """Whether a traced tensor has a size like that of `x[mask]`, on which Dynamo cannot branch."""
+    torch = sys.modules["torch"]
+    for value in values:
+        if isinstance(value, torch.Tensor) and torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(value):
+            return True
+        if isinstance(value, tuple) and sized_by_data(*value):
+            return True
+    return False
+
+
 @at_trace_time
 def must_raise(rule: str, text: str) -> bool:
     """Whether a rule broken during tracing ends the call. If not, it is reported here."""

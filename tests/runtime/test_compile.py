@@ -6,6 +6,7 @@ import pytest
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, zeros
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from shapecheck import ContractWarning, contract
 from tests.helpers import broken, refused
@@ -163,3 +164,94 @@ def test_other_tracers_are_let_through():
     assert exported.module()(zeros(4), offsets).tolist() == [2] * 4
     assert torch.fx.symbolic_trace(Module())(x, offsets).tolist() == [2] * 3
     assert torch.vmap(function)(zeros(4, 3), torch.ones(4, 2)).shape == (4, 3)
+
+
+def test_rules_about_a_module_compile_with_symbolic_sizes(compile_counting, counts):
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.room = torch.ones(()), 50
+
+        def is_open(self):
+            return bool(self.gate > 0)
+
+        @contract("self.is_open()", "T < limit", "not self.training or T <= self.room")
+        def forward(self, x: Float[Tensor, "T"], limit):
+            return x + 1
+
+    compiled, graphs = compile_counting(Layer())
+    assert [compiled(zeros(n), n + 9).sum().item() for n in (3, 4)] == [3, 4]
+    assert len(graphs) == 1
+    assert counts().held["T < limit"] == 1
+    assert counts().skipped["self.is_open()", "torch.compile is tracing"] == 1
+
+
+def test_a_parameter_may_be_called_result(compile_counting, counts):
+    compiled, _ = compile_counting(contract("result > 0")(lambda x, result: x + result))
+    assert compiled(zeros(2), 3).tolist() == [3, 3]
+    assert counts().held["result > 0"] == 1
+
+
+@pytest.mark.parametrize(
+    ("underneath", "fullgraph"),
+    [(torch.no_grad(), True), (torch.compiler.disable, False), (torch.compile(backend="eager"), False)],
+)
+def test_another_decorator_underneath(compile_counting, underneath, fullgraph):
+    @contract("T < 5")
+    @underneath
+    def add(x: Float[Tensor, "T"]):
+        return x + 1
+
+    assert compile_counting(add, fullgraph)[0](zeros(2)).tolist() == [1, 1]
+    assert broken(compile_counting(add, fullgraph=False)[0], zeros(7)) == ["T < 5"]
+
+
+def test_a_wrong_result_after_a_graph_break_is_worded_in_full(compile_counting, counts):
+    @contract
+    def shorten(x: Float[Tensor, "T"]) -> Float[Tensor, "T"]:
+        torch._dynamo.graph_break()
+        return x[1:]
+
+    [finding] = refused(compile_counting(shorten, fullgraph=False)[0], zeros(4))
+    assert finding.message == "T is 3 in axis 0 of result, but 4 in axis 0 of x"
+    assert counts().violated == {"shape-mismatch": 1}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_tracers_that_hide_values_raise_no_false_alarm(counts):
+    @contract("x.min() >= 0")
+    def scale(x: Float[Tensor, "n"], n: int):
+        return x * n
+
+    def total(x):
+        return scale(x, x.shape[0]).sum()
+
+    x = torch.ones(3)
+    assert make_fx(total)(x)(x) == 9
+    assert torch.vmap(torch.func.grad(total))(torch.ones(1, 3)).tolist() == [[3, 3, 3]]
+    assert counts().held["x.min() >= 0"] == 0
+    assert torch.jit.trace(total, x)(x) == 9
+
+
+def test_sizes_that_depend_on_data_are_skipped(counts):
+    @contract
+    def add(x: Float[Tensor, "n"], y: Float[Tensor, "n"]):
+        return x + y
+
+    graph = make_fx(lambda x: add(x[x > 0], x[x > 0]), tracing_mode="symbolic")(torch.ones(3))
+    assert graph(torch.tensor([1.0, -1, 2])).tolist() == [2, 4]
+    assert counts().held["shape-mismatch"] == 0
+
+
+def test_sizes_that_depend_on_data_keep_the_graph(compile_counting, counts):
+    @contract("n > 0")
+    def add(x: Float[Tensor, "n"], y: Float[Tensor, "n"]):
+        return x + y
+
+    @contract(ensures=["k <= n"])
+    def positive(x: Float[Tensor, "n"]) -> Float[Tensor, "k"]:
+        return x[x > 0]
+
+    compiled, graphs = compile_counting(lambda x: add(positive(x), positive(x)))
+    assert (compiled(torch.tensor([1.0, -1, 2])).tolist(), len(graphs)) == ([2, 4], 1)
+    assert {"n > 0", "k <= n"} <= {rule for rule, _ in counts().skipped} - counts().held.keys()

@@ -206,3 +206,10 @@ def test_a_comment_waives_a_rule_for_one_call(counts):
     assert counts().skipped == {("Tk == seq_lens[-1]", "waived"): 1}
     with pytest.raises(ContractViolation):
         attend(zeros(5, 4, 2), zeros(8, 2, 2), [5])  # shapecheck: ignore[H % Hk == 0]
+
+
+@pytest.mark.parametrize("rule", ["sum(pair.values()) > 0", "torch.equal(**pair)"])
+def test_tensors_in_a_dict_are_not_read_during_capture(rule, counts):
+    with capturing():
+        contract(rule)(lambda pair: None)({"input": zeros(()), "other": zeros(())})
+    assert counts().skipped == {(rule, "a graph is being captured"): 1}
