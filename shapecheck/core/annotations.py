@@ -6,6 +6,7 @@ import collections.abc
 import dataclasses
 import enum
 import inspect
+import re
 import sys
 import types
 import typing
@@ -15,6 +16,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from shapecheck.core import specs
+from shapecheck.core.dtypes import dtype_name
 from shapecheck.core.errors import ContractError, ContractWarning
 from shapecheck.core.names import Unresolved, link
 from shapecheck.core.shapes import parse_shape
@@ -22,9 +24,16 @@ from shapecheck.core.specs import ANYTHING, Spec
 
 _SEQUENCES = (list, collections.abc.Sequence, collections.abc.MutableSequence, collections.deque)
 _COLLECTIONS = (collections.abc.Iterable, collections.abc.Collection, set, frozenset)
-_MAPPINGS = (dict, collections.abc.Mapping, collections.abc.MutableMapping, collections.OrderedDict)
+_MAPPINGS = (
+    dict,
+    collections.abc.Mapping,
+    collections.abc.MutableMapping,
+    collections.OrderedDict,
+    collections.defaultdict,
+    collections.ChainMap,
+)
 _WRAPPERS = (typing.Final, typing.Required, typing.NotRequired)
-_NO_DEMAND = (Any, object, inspect.Parameter.empty, typing.Self, typing.NoReturn, typing.Never)
+_NO_DEMAND = (Any, object, inspect.Parameter.empty, typing.Self, typing.NoReturn, typing.Never, dataclasses.InitVar)
 
 
 @dataclasses.dataclass
@@ -123,6 +132,12 @@ class Reader:
             return spec
         if isinstance(hint, typing.TypeVar) and hint.__bound__ is not None:
             return convert(_evaluate(hint.__bound__, owner))
+        if isinstance(hint, typing.TypeVar) and hint.__constraints__:
+            return specs.Either(text, [convert(_evaluate(option, owner)) for option in hint.__constraints__])
+        if isinstance(hint, typing.NewType):
+            return convert(hint.__supertype__)
+        if isinstance(hint, dataclasses.InitVar):
+            return convert(_evaluate(hint.type, owner))
         if origin is tuple and arguments and not any(map(_is_unpacked, arguments)):
             if arguments[-1] is ...:
                 return specs.Items(text, tuple, convert(arguments[0]))
@@ -133,12 +148,20 @@ class Reader:
             return specs.Items(text, origin, convert(arguments[1]), convert(arguments[0]))
         if _is_record(origin or hint):
             return self._record(origin or hint, owner)
+        if type(hint).__name__ == "tensortype" and not arrays_only:
+            # To isinstance, a torch.FloatTensor is float32 and on the CPU. Those who write it mean neither.
+            dtype = re.compile("b?float") if hint.dtype.is_floating_point else dtype_name(hint.dtype)
+            return specs.Array(text, sys.modules["torch"].Tensor, (dtype,), parse_shape("..."), {})
         if _is_plain_class(hint):
             return specs.Instance(text, hint)
         if arrays_only or origin is typing.Unpack:
             return ANYTHING
+        if type(hint) is type(getattr(sys.modules.get("jaxtyping"), "AbstractDtype", None)):
+            raise ContractError(f'{text} needs an array type and a shape, as in {text}[Tensor, "..."]')
         other = specs.Hint(text, hint)
-        _try_out(other)
+        if refusal := _try_out(other):
+            self.unchecked.append(f"the annotation {text} is not checked: {refusal}")
+            return ANYTHING
         return other
 
     def _array(self, hint: Any, owner: _Owner) -> Spec:
@@ -171,11 +194,12 @@ class Reader:
         return self.records[kind]
 
 
-def field_annotations(kind: type) -> dict[str, tuple[Any, type]]:
+def field_annotations(kind: type, init_only: Collection[str] = ()) -> dict[str, tuple[Any, type]]:
     """The annotation of each field of a record, and the class that declares it."""
     declared = {n: (a, base) for base in reversed(kind.__mro__) for n, a in inspect.get_annotations(base).items()}
     if dataclasses.is_dataclass(kind):
-        return {field.name: declared.get(field.name, (Any, kind)) for field in dataclasses.fields(kind)}
+        names = [*(field.name for field in dataclasses.fields(kind)), *init_only]
+        return {name: declared.get(name, (Any, kind)) for name in names}
     return declared
 
 
@@ -214,11 +238,17 @@ def _is_unpacked(hint: Any) -> bool:
     return typing.get_origin(hint) is typing.Unpack or getattr(hint, "__unpacked__", False) is True
 
 
-def _try_out(spec: specs.Hint) -> None:
-    """beartype refuses a hint that it cannot check at the first use. Its advice on spelling is noise."""
+def _try_out(spec: specs.Hint) -> str | None:
+    """Why beartype cannot check a hint, which it says at the first use. Its advice on spelling is noise."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        spec.admits(None)
+        try:
+            spec.admits(None)
+        except Exception as error:
+            if "runtime_checkable" in str(error):
+                return "a protocol needs @runtime_checkable"
+            return str(error).partition("\n")[0]
+    return None
 
 
 def _text(hint: Any) -> str:

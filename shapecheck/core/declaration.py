@@ -4,7 +4,7 @@ import ast
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
 from shapecheck.core import expressions, mismatches, specs, tally
@@ -40,6 +40,8 @@ class Condition:
             raise ContractError(f"the rule {error}") from None
         if isinstance(tree, ast.Tuple | ast.List | ast.GeneratorExp | ast.Lambda | ast.JoinedStr):
             raise ContractError(f"the rule {text!r} can never fail; join conditions with 'and', or use all(...)")
+        if isinstance(tree, ast.Constant) and isinstance(tree.value, str):
+            raise ContractError(f"the rule {text!r} can never fail; it has a pair of quotes too many")
         return Condition(text.strip(), tree)
 
     @property
@@ -82,6 +84,7 @@ class Declaration:
             axes = self.axes if late else [axis for axis in self.axes if axis in before]
             condition.names = classify(condition.tree, values, axes, self.scope, f"the rule {condition.text!r}")
             self.attributes |= expressions.attribute_names(condition.tree)
+            self._refuse_uncalled_method(condition.tree, condition.text)
         self.attributes |= {
             n for r in reader.records.values() if isinstance(r, specs.Fields) for n in (*r.fields, *r.counts)
         }
@@ -90,6 +93,19 @@ class Declaration:
     @property
     def scope(self) -> dict[str, Any]:
         return self._scope.names
+
+    def _refuse_uncalled_method(self, test: ast.expr, text: str) -> None:
+        match test:
+            case ast.BoolOp(values=parts):
+                for part in parts:
+                    self._refuse_uncalled_method(part, text)
+            case ast.UnaryOp(op=ast.Not(), operand=part):
+                self._refuse_uncalled_method(part, text)
+            case ast.Attribute(value=ast.Name(id=name), attr=attr):
+                spec = self.specs.get(name, ANYTHING) if name in self.parameters or name != "result" else self.result
+                kinds = [part.kind for part in specs.walk(spec) if isinstance(part, specs.Array | specs.Instance)]
+                if any(_is_method(kind, attr) for kind in kinds):
+                    raise ContractError(f"in the rule {text!r}, {name}.{attr} is a method and always true; add ()")
 
     def _record_axes(self) -> set[str]:
         records = [r for spec in self.specs.values() for r in specs.walk(spec) if isinstance(r, specs.Fields)]
@@ -192,6 +208,8 @@ class Declaration:
             if reason := skip_reason(error):
                 judgement.skip([condition.text], reason)
                 return
+            if isinstance(error, AttributeError) and inspect.ismodule(error.obj):
+                raise ContractError(f"the contract of {self.name}: the rule {condition.text!r}: {error}") from None
             failure = error
 
         def explain() -> Finding:
@@ -219,6 +237,11 @@ def _with_default(spec: Spec, parameter: inspect.Parameter) -> Spec:
         return spec
     default = specs.Scalar("None", type(None)) if parameter.default is None else specs.Default("", parameter.default)
     return specs.Either(spec.text, [*(spec.options if isinstance(spec, specs.Either) else [spec]), default])
+
+
+def _is_method(kind: type | None, name: str) -> bool:
+    found = inspect.getattr_static(kind, name, None)
+    return callable(found) and inspect.isroutine(found) and not is_dataclass(kind)
 
 
 def _is_union(spec: Spec) -> bool:

@@ -58,6 +58,28 @@ def argument_list(signature: inspect.Signature) -> str:
     return ", ".join(forms.get(p.kind.name, "{0}").format(p.name) for p in signature.parameters.values())
 
 
+_RELAY = """\
+_sc_running = {}
+_sc_step = _sc_running.asend(None)
+while True:
+    try: _sc_item = await _sc_step
+    except StopAsyncIteration: return
+    try: _sc_step = _sc_running.asend((yield _sc_item))
+    except GeneratorExit: await _sc_running.aclose(); raise
+    except BaseException as _sc_error: _sc_step = _sc_running.athrow(_sc_error)"""
+
+
+def def_keyword(function: Any) -> str:
+    return "async def" if inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function) else "def"
+
+
+def hand_back(function: Any, result: str) -> list[str]:
+    """The last lines of a wrapper. That of a generator is one too: `torch.no_grad` and pytest look for that."""
+    if inspect.isasyncgenfunction(function):
+        return _RELAY.format(result).splitlines()
+    return [f"return (yield from {result})" if inspect.isgeneratorfunction(function) else f"return {result}"]
+
+
 def set_defaults(function: FunctionType, signature: inspect.Signature) -> None:
     optional = [p for p in signature.parameters.values() if p.default is not MISSING]
     function.__defaults__ = tuple(p.default for p in optional if p.kind != p.KEYWORD_ONLY) or None

@@ -18,7 +18,7 @@ NO_ACCELERATOR = "every tensor is on the host"
 
 Warned = dict[tuple[str, str, int], Finding]
 
-_PLUMBING = ("shapecheck.", "torch.", "contextlib")
+_PLUMBING = ("shapecheck", "torch", "contextlib", "dataclasses")
 
 
 class Judgement:
@@ -100,7 +100,7 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
 
 def _is_plumbing(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
-    return frame.f_code.co_filename.startswith("<shapecheck") or module.startswith(_PLUMBING)
+    return frame.f_code.co_filename.startswith("<shapecheck") or module.partition(".")[0] in _PLUMBING
 
 
 def short_path(file: str) -> str:

@@ -37,7 +37,7 @@ def origin_text(place: Place, position: int | None) -> str:
 
 
 def explain(mismatch: Mismatch, arguments: Mapping[str, Any]) -> Finding:
-    condition = f"{mismatch.place.label}: {mismatch.spec.text}"
+    condition = f"{mismatch.place.label}: {mismatch.spec.text}" if mismatch.spec is not specs.ANYTHING else ""
     return finding(replace(rule_broken(mismatch), reason=""), _clash(mismatch), _blamed(mismatch), arguments, condition)
 
 

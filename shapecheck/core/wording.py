@@ -122,7 +122,9 @@ class Wording:
         kind = type(op)
         if isinstance(op, ast.Is | ast.IsNot):
             return f"{self.text(left)} is {self._shown(left)}"
-        if self._is_constant(left) and not isinstance(op, ast.In | ast.NotIn):
+        if self._is_constant(left) and isinstance(op, ast.In | ast.NotIn):
+            return f"{self._state(right)}, which {'lacks' if kind is ast.In else 'contains'} {self._shown(left)}"
+        if self._is_constant(left):
             left, right, kind = right, left, _FLIPPED.get(kind, kind)
         if not self._is_constant(right):
             return f"{self._state(left)}, but {self._state(right)}"

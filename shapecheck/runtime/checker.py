@@ -42,11 +42,14 @@ class Checker:
         self.short_name = short_name if short_name.isidentifier() else "function"
         # Another decorator lies in between, which may care how each argument is passed.
         self.forwards = not inspect.isfunction(function) or hasattr(function, "__wrapped__")
+        self.is_operator = short_name.startswith("__") and short_name.endswith("__")
+        # As under `@contextmanager`, the return annotation is then that of the function underneath.
+        self.hides_kind = _runs_later(inspect.unwrap(function)) and not _runs_later(function)
         self.warned: Warned = {}
         self.checked: Callable[..., Any] | None = None
         self.construction_budget: int | None = None
         self._scope = functions.Globals(_scope_of(subject))
-        self._frames = _frames_around(subject)
+        self._frames = frames_around(subject)
 
     @property
     def scope(self) -> dict[str, Any]:
@@ -93,6 +96,13 @@ class Checker:
 
     def sizes(self, bindings: Bindings) -> list[Any]:
         return [bindings.axes.get(axis) for axis in self.declaration.axes]
+
+    def is_pending(self, result: Any) -> bool:
+        """Whether `result` only stands for the value that the return annotation describes."""
+        if not any(hasattr(type(result), name) for name in ("__await__", "__enter__", "__aenter__")):
+            return False
+        self._judgement({}).skip(self.declaration.rules_after, "another decorator wraps the result")
+        return True
 
     def doubt(self, eager: bool, error: Exception, arguments: dict[str, Any]) -> Bindings:
         if eager or not tracing.is_tracing():
@@ -161,6 +171,10 @@ class Checker:
         return self.function
 
 
+def _runs_later(function: Any) -> bool:
+    return functions.def_keyword(function) != "def" or inspect.isgeneratorfunction(function)
+
+
 def _other_tracer(arguments: dict[str, Any]) -> str | None:
     """torch.fx hands over proxies in place of tensors, and torch.jit tensors in place of sizes."""
     proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
@@ -182,7 +196,7 @@ def _scope_of(subject: Any) -> dict[str, Any]:
     return scope
 
 
-def _frames_around(subject: Any) -> list[FrameType]:
+def frames_around(subject: Any) -> list[FrameType]:
     """The running function and class bodies in which `subject` is defined, innermost first."""
     qualname = getattr(subject, "__qualname__", "")
     frames = []

@@ -6,6 +6,7 @@ The code only has to notice that something is wrong. `Checker` then judges the c
 import ast
 import builtins
 import contextlib
+import functools
 import inspect
 from collections.abc import Iterator, Sequence
 from types import ModuleType
@@ -220,7 +221,7 @@ class _Writer:
     def count(self, name: str) -> None:
         spec = self.declaration.specs.get(name)
         is_int = f"{self.name('is_scalar', specs.is_scalar)}({name}, {self.name('int', int)})"
-        if isinstance(spec, specs.Scalar | specs.Either) or spec is None:
+        if not isinstance(spec, specs.Array | specs.Items):
             with self.block(f"if {is_int} and {self.name('type', type)}({name}) is not {self.name('bool', bool)}:"):
                 self.bind(name, name)
 
@@ -364,8 +365,9 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
         out.emit(f"[{every}] = {out.name('unpack', unpack)}(*_sc_args, **_sc_kwargs)")
         parameters = handed_on = "*_sc_args, **_sc_kwargs"
     awaits = "await " * inspect.iscoroutinefunction(checker.function)
+    hand_back = functools.partial(functions.hand_back, checker.function)
     out.emit("_sc_eager = not _sc_tracing()")
-    out.unless_sized_by_data(after=False, leave=[f"return {awaits}_sc_function({handed_on})"])
+    out.unless_sized_by_data(after=False, leave=hand_back(f"{awaits}_sc_function({handed_on})"))
     preamble = len(out.lines)
 
     recover = [f"_sc_state = _sc_checker.doubt(_sc_eager, _sc_error, {out.arguments})"]
@@ -380,7 +382,13 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
     call = awaits + call
     if has_result:
         out.emit(f"_sc_result = {call}")
-        out.unless_sized_by_data(after=True, leave=["return _sc_result"])
+        if checker.is_operator:
+            with out.block(f"if _sc_result is {out.name('NotImplemented', NotImplemented)}:"):
+                out.emit(*hand_back("_sc_result"))
+        if checker.hides_kind:
+            with out.block("if _sc_checker.is_pending(_sc_result):"):
+                out.emit(*hand_back("_sc_result"))
+        out.unless_sized_by_data(after=True, leave=hand_back("_sc_result"))
         state = "_sc_state"
         if straight:
             # An axis that the result alone binds is left out, as the failed attempt may have set it.
@@ -394,7 +402,7 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
         recover = [f"_sc_checker.doubt_result(_sc_eager, _sc_error, {out.arguments}, {state}, _sc_result)"]
         out.stage(after=True, straight=straight, on_doubt=recover)
         call = "_sc_result"
-    out.emit(f"return {call}")
+    out.emit(*hand_back(call))
 
     setup = [f"{variable} = None" for axis, variable in out.variables.items() if axis in unbound and straight]
     if out.swaps_guards:
@@ -402,7 +410,7 @@ def write_wrapper(checker: Any, ignored: Sequence[str]) -> Any:
         eager, other = out.name("guards", tuple(GUARDS.values())), out.name("traced", tuple(traced.values()))
         setup.append(f"{', '.join(GUARDS)} = {eager} if _sc_eager else {other}")
     out.lines[preamble:preamble] = [f"    {line}" for line in setup]
-    header = "async " * bool(awaits) + f"def _sc_checked({parameters}):"
+    header = f"{functions.def_keyword(checker.function)} _sc_checked({parameters}):"
     wrapper = functions.generate_wrapper(declaration.name, [header, *out.lines], out.given)
     wrapper.__code__ = wrapper.__code__.replace(co_name=checker.short_name)
     if not checker.forwards:

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
 
 from shapecheck.core import functions, registry, settings
@@ -15,7 +16,7 @@ from shapecheck.core.names import Unresolved
 from shapecheck.core.text import parse_bytes
 from shapecheck.core.unknown import Unknown
 from shapecheck.runtime import schemas, tracing
-from shapecheck.runtime.checker import Checker
+from shapecheck.runtime.checker import Checker, frames_around
 
 T = TypeVar("T", bound=Callable[..., Any])
 
@@ -37,22 +38,27 @@ def contract(*rules: Any, ensures: Sequence[str] = (), memory_budget: str | int 
     return lambda subject: _apply(subject, rules, ensures, memory_budget)
 
 
-def _apply(subject: Any, rules: Sequence[str], ensures: Sequence[str], memory_budget: str | int | None) -> Any:
+def _apply(subject: Any, rules: Sequence[str], ensures: Any, memory_budget: str | int | None) -> Any:
     again = functools.partial(_apply, rules=rules, ensures=ensures, memory_budget=memory_budget)
     if isinstance(subject, staticmethod | classmethod):
         return _same_or(subject, subject.__func__, again, type(subject))
     if isinstance(subject, property):
-        return _same_or(subject, subject.fget, again, subject.getter)
+        accessors = {subject.fget: subject.getter, subject.fset: subject.setter, subject.fdel: subject.deleter}
+        newest = max(filter(None, accessors), key=_recency, default=None)
+        return _same_or(subject, newest, again, accessors[newest])
     if isinstance(subject, functools.cached_property):
         return _same_or(subject, subject.func, again, functools.cached_property)
     if not callable(subject):
         raise ContractError(f"@contract goes on a function or a dataclass, not on {subject!r}")
+    if isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        raise ContractError(f"@contract goes on the forward method of {type(subject).__name__}, not on an instance")
 
     name = dotted_name(subject if hasattr(subject, "__qualname__") else type(subject))
 
     def make() -> Checker:
+        is_one = isinstance(ensures, str) or not isinstance(ensures, Iterable)
         try:
-            return _checker(name, subject, rules, [ensures] if isinstance(ensures, str) else ensures, memory_budget)
+            return _checker(name, subject, rules, [ensures] if is_one else ensures, memory_budget)
         except (ContractError, ValueError) as error:
             raise ContractError(f"{functions.where_defined(subject)}: the contract of {name}: {error}") from None
 
@@ -82,6 +88,12 @@ def _with_face_of(subject: Any, wrapper: Any) -> Any:
     return wrapper
 
 
+def _recency(accessor: Any) -> tuple[bool, int]:
+    """Highest for the accessor of a property that the decorator stands above."""
+    code = getattr(inspect.unwrap(accessor), "__code__", None)
+    return bool(frames_around(accessor)), code.co_firstlineno if code else 0
+
+
 def _same_or(descriptor: Any, function: Any, decorate: Callable[[Any], Any], rebuild: Callable[[Any], Any]) -> Any:
     checked = decorate(function)
     return descriptor if checked is function else rebuild(checked)
@@ -101,8 +113,9 @@ def _checker(
         return Checker(name, subject, subject, inspect.signature(subject), before, after, limit)
     if "__dataclass_fields__" not in vars(subject):
         raise ContractError("a class under @contract must be a dataclass; put @contract above @dataclass")
-    declared = field_annotations(subject)
-    defaults = {f.name: f.default for f in dataclasses.fields(subject) if f.default is not dataclasses.MISSING}
+    declared = field_annotations(subject, _init_only(subject))
+    every = vars(subject)["__dataclass_fields__"].values()
+    defaults = {f.name: f.default for f in every if f.default is not dataclasses.MISSING}
     fields = [
         inspect.Parameter(n, inspect.Parameter.KEYWORD_ONLY, annotation=a, default=defaults.get(n, functions.MISSING))
         for n, (a, _) in declared.items()
@@ -123,6 +136,12 @@ def _checker(
     return checker
 
 
+def _init_only(kind: Any) -> list[str]:
+    """The `InitVar` parameters of a dataclass."""
+    stored = {field.name for field in dataclasses.fields(kind)}
+    return [n for n in inspect.signature(kind.__init__).parameters if n in kind.__dataclass_fields__.keys() - stored]
+
+
 def _instance(self: Any, /, **fields: Any) -> Any:
     return self
 
@@ -139,11 +158,11 @@ def _delayed(checker: Checker) -> Callable[..., Any]:
         checker.resolve()
         return True
 
-    keyword = "async " if inspect.iscoroutinefunction(checker.function) else ""
+    call = "await " * inspect.iscoroutinefunction(checker.function) + "_sc_checker.checked(*args, **kwargs)"
     lines = [
-        f"{keyword}def {checker.short_name}(*args, **kwargs):",
+        f"{functions.def_keyword(checker.function)} {checker.short_name}(*args, **kwargs):",
         "    if _sc_tracing() or _sc_checker.checked is None: _sc_resolve()",
-        f"    return {keyword and 'await '}_sc_checker.checked(*args, **kwargs)",
+        *(f"    {line}" for line in functions.hand_back(checker.function, call)),
     ]
     given = {"_sc_checker": checker, "_sc_resolve": resolve, "_sc_tracing": tracing.tracing_test()}
     return functions.generate_wrapper(checker.name, lines, given)
@@ -151,12 +170,18 @@ def _delayed(checker: Checker) -> Callable[..., Any]:
 
 def _check_construction(kind: type, check: Callable[..., Any], checker: Checker) -> type:
     original = kind.__init__  # type: ignore[misc]
-    unset = {field.name for field in dataclasses.fields(kind) if not field.init}
-    names = list(checker.signature.parameters)[1:]
+    signature, init_only = inspect.signature(original), _init_only(kind)
     fields = "".join(
-        f", {n}=" + (f"self.{n} if _sc_hasattr(self, {n!r}) else _sc_unset()" if n in unset else f"self.{n}")
-        for n in names
+        f", {n}=self.{n}" + f" if _sc_hasattr(self, {n!r}) else _sc_unset()" * (n not in signature.parameters)
+        for n in list(checker.signature.parameters)[1:]
+        if n not in init_only
     )
+    given: dict[str, Any] = {"_sc_check": check, "_sc_hasattr": hasattr, "_sc_unset": _unset}
+    if init_only:
+        header, items = functions.parameter_list(signature), ", ".join(f"{n!r}: {n}" for n in init_only)
+        given["_sc_pick"] = functions.generate_wrapper("bind", [f"def pick({header}): return {{{items}}}"], {})
+        functions.set_defaults(given["_sc_pick"], signature)
+        fields += ", **_sc_pick(self, *args, **kwargs)"
     lines = [
         "def __init__(self, /, *args, **kwargs):",
         "    _sc_init(self, *args, **kwargs)",
@@ -164,10 +189,9 @@ def _check_construction(kind: type, check: Callable[..., Any], checker: Checker)
     ]
     init = original
     if checker.construction_budget:
-        bare = inspect.signature(original).replace(return_annotation=functions.MISSING)
+        bare = signature.replace(return_annotation=functions.MISSING)
         bare = bare.replace(parameters=[p.replace(annotation=functions.MISSING) for p in bare.parameters.values()])
         init = Checker(checker.name, original, original, bare, (), (), checker.construction_budget).resolve()
-    given = {"_sc_init": init, "_sc_check": check, "_sc_hasattr": hasattr, "_sc_unset": _unset}
-    wrapper = functions.generate_wrapper(checker.name, lines, given)
+    wrapper = functions.generate_wrapper(checker.name, lines, {**given, "_sc_init": init})
     kind.__init__ = functools.update_wrapper(wrapper, original)  # type: ignore[misc]
     return kind

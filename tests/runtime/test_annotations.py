@@ -1,5 +1,7 @@
+import collections
 import dataclasses
 import enum
+import typing
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Literal, NamedTuple, Optional, TypedDict
 
@@ -10,7 +12,7 @@ from beartype.vale import Is
 from jaxtyping import Float, Int
 from torch import Tensor, zeros
 
-from shapecheck import ContractError, contract
+from shapecheck import ContractError, ContractWarning, contract
 from tests.helpers import accepts, broken, refused
 
 Vector = Float[Tensor, "n"]
@@ -210,3 +212,51 @@ def test_a_record_that_contains_itself():
     ring.following = Node(zeros(2), ring)
     assert accepts(function, zeros(2), ring)
     assert not accepts(function, zeros(2), Node(zeros(2), Node(zeros(3))))
+
+
+_Row = Float[Tensor, "n"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "wrap"),
+    [
+        (typing.NewType("Row", _Row), lambda x: x),
+        (typing.TypeVar("Row", _Row, int), lambda x: x),
+        (collections.defaultdict[str, _Row], lambda x: collections.defaultdict(a=x)),
+        (typing.NewType("Count", int), lambda x: np.int64(len(x))),
+        (typing.Literal[2, 3], len),
+    ],
+)
+def test_axes_are_shared_through_other_kinds_of_annotation(annotation, wrap):
+    @contract
+    def function(n: annotation, x: _Row): ...
+
+    assert accepts(function, wrap(zeros(2)), zeros(2))
+    assert broken(function, wrap(zeros(3)), zeros(2)) == ["shape-mismatch"]
+
+
+def test_torchs_typed_tensors_name_a_kind_of_dtype_on_any_device():
+    @contract
+    def function(x: torch.FloatTensor, ids: torch.LongTensor): ...
+
+    assert accepts(function, zeros(2).bfloat16(), zeros(2, device="meta").long())
+    assert broken(function, zeros(2).int(), zeros(2).int()) == ["dtype-mismatch"] * 2
+
+
+def test_a_protocol_that_cannot_be_checked_warns_and_leaves_the_arrays_checked():
+    class Cache(typing.Protocol):
+        def get(self): ...
+
+    def function(pair: tuple[Float[Tensor, "3"], Cache]): ...
+
+    with pytest.warns(ContractWarning, match="Cache is not checked: a protocol needs @runtime_checkable$"):
+        checked = contract(function)
+    assert accepts(checked, (zeros(3), object()))
+    assert broken(checked, (zeros(4), object())) == ["shape-mismatch"]
+
+
+def test_a_dtype_without_a_shape_is_an_error():
+    def function(x: Float): ...
+
+    with pytest.raises(ContractError, match="Float needs an array type and a shape"):
+        contract(function)

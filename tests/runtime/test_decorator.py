@@ -1,10 +1,12 @@
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
 import pickle
 import warnings
+from collections.abc import AsyncGenerator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -249,3 +251,130 @@ def test_ignored_rules_are_waived_and_the_others_still_apply(monkeypatch, counts
     assert ("max(n, 1) > 5", "waived") in counts().skipped
     assert "dtype-mismatch" not in counts().held
     assert broken(function, zeros(3).int()) == ["n < 3"]
+
+
+def test_a_property_is_checked_at_the_accessor_underneath():
+    class Layer:
+        @contract
+        @property
+        def weight(self) -> Vector:
+            return zeros(2, 2)
+
+        @contract("n == 3")
+        @weight.setter
+        def weight(self, value: Vector):
+            pass
+
+    Layer().weight = zeros(3)
+    assert broken(setattr, Layer(), "weight", zeros(4)) == ["n == 3"]
+    assert broken(getattr, Layer(), "weight") == ["shape-mismatch"]
+
+
+def test_an_operator_may_return_not_implemented():
+    class Length:
+        @contract
+        def __lt__(self, other) -> bool:
+            return other or NotImplemented
+
+    assert Length().__lt__(None) is NotImplemented
+    assert broken(Length().__lt__, "text") == ["type-mismatch"]
+
+
+def test_a_generator_stays_a_generator():
+    @torch.no_grad()
+    @contract
+    def steps(x: Vector) -> Iterator[bool]:
+        yield torch.is_grad_enabled()
+
+    assert list(steps(zeros(2))) == [False]
+    assert broken(list, steps(zeros(2, 2))) == ["shape-mismatch"]
+
+
+def test_an_async_generator_stays_one_and_is_sent_thrown_and_closed():
+    seen = []
+
+    @contract("n > 0")
+    async def steps(n: int) -> AsyncGenerator[int, str]:
+        try:
+            seen.append((yield n))
+            yield n + 1
+        except KeyError:
+            yield -1
+        finally:
+            seen.append("closed")
+
+    async def drive(n):
+        running = steps(n)
+        got = [await anext(running), await running.asend("sent"), await running.athrow(KeyError())]
+        await running.aclose()
+        return got, list(seen), [step async for step in steps(5)]
+
+    assert inspect.isasyncgenfunction(steps)
+    assert asyncio.run(drive(1)) == ([1, 2, -1], ["sent", "closed"], [5, 6])
+    assert broken(asyncio.run, drive(0)) == ["n > 0"]
+
+
+def test_a_result_that_another_decorator_wraps_is_skipped(counts):
+    @contract
+    @contextlib.contextmanager
+    def scope(n: int) -> Iterator[int]:
+        yield n
+
+    @contract
+    @torch.no_grad()
+    async def later(x: Vector) -> Vector:
+        return x
+
+    with scope(2) as n:
+        assert asyncio.run(later(zeros(n))).shape == (2,)
+    assert counts().skipped["type-mismatch", "another decorator wraps the result"] == 2
+    assert broken(scope, "2") == ["type-mismatch"]
+
+
+def test_a_cache_underneath_can_still_be_cleared():
+    cached = contract(functools.cache(plain))
+    cached.cache_clear()
+    assert cached.cache_info().currsize == 0
+
+
+def test_a_module_instance_is_refused():
+    with pytest.raises(ContractError, match="forward method of Linear"):
+        contract(torch.nn.Linear(2, 2))
+
+
+def test_init_only_parameters_of_a_dataclass_are_checked():
+    @contract("n <= limit")
+    @dataclasses.dataclass
+    class Batch:
+        x: Vector
+        weights: dataclasses.InitVar[Vector]
+        limit: "dataclasses.InitVar[int]" = 2
+
+    assert accepts(Batch, zeros(2), zeros(2))
+    assert accepts(Batch, zeros(3), zeros(3), limit=3)
+    assert broken(Batch, zeros(3), zeros(3)) == ["n <= limit"]
+    assert refused(Batch, zeros(2), zeros(1))[0].parameters == ("x", "weights")
+
+
+def test_a_dataclass_with_its_own_init_may_leave_a_field_unset(counts):
+    @contract("n > 0")
+    @dataclasses.dataclass
+    class Batch:
+        x: Vector
+        y: Vector
+
+        def __init__(self, x):
+            self.x = x
+
+    Batch(zeros(2))
+    assert counts().skipped == {("type-mismatch", "a field is not set"): 1}
+
+
+def test_replacing_a_field_blames_the_callers_line():
+    @contract("n > 0")
+    @dataclasses.dataclass
+    class Count:
+        n: int
+
+    [finding] = refused(lambda: dataclasses.replace(Count(1), n=0))
+    assert "test_decorator.py" in finding.location

@@ -213,3 +213,27 @@ def test_tensors_in_a_dict_are_not_read_during_capture(rule, counts):
     with capturing():
         contract(rule)(lambda pair: None)({"input": zeros(()), "other": zeros(())})
     assert counts().skipped == {(rule, "a graph is being captured"): 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ensures": ["x.ndim == 1 and x.is_contiguous"]}, "x.is_contiguous is a method"),
+        ({"ensures": ["not result.any"]}, "result.any is a method"),
+        ({"ensures": ["'x.ndim == 1'"]}, "can never fail"),
+        ({"ensures": None}, "not None"),
+        ({"ensures": ["x.dtype == torch.flaot16"]}, "has no attribute 'flaot16'"),
+    ],
+)
+def test_a_slip_in_a_rule_is_the_contracts_fault(options, cause):
+    def function(x: Float[Tensor, "n"]) -> Tensor:
+        return x
+
+    assert accepts(contract("x.is_cpu", "x.dtype.is_floating_point")(function), zeros(2))
+    with pytest.raises(ContractError, match=cause):
+        contract(**options)(function)(zeros(2))
+
+
+def test_membership_of_a_constant_is_worded():
+    findings = refused(contract("0 not in lengths", "5 in lengths")(lambda lengths: None), [2, 0])
+    assert [f.message for f in findings] == ["lengths is [2, 0], which contains 0", "lengths is [2, 0], which lacks 5"]
