@@ -113,6 +113,9 @@ class _Rewriter:
     def __init__(self, function: FunctionType, tree: ast.FunctionDef) -> None:
         self.function, self.tree = function, tree
         self.locals = {*function.__code__.co_varnames, *function.__code__.co_cellvars}
+        inner = [node for statement in tree.body for node in ast.walk(statement)]
+        self.nested = {node.name: node for node in inner if isinstance(node, ast.FunctionDef) and _is_direct(node)}
+        self.locals |= {node.arg for node in inner if isinstance(node, ast.arg)}
         self.scope = ChainMap(dict.fromkeys(self.locals), closure_of(function), function.__globals__)
         self.given: dict[str, Any] = {**GUARDS, "_sc_held": tally.held, "_sc_refuse": refuse, "_sc_lost": _lost}
         self.given |= {"_sc_Exception": Exception, "_sc_Unreadable": Unreadable}
@@ -141,7 +144,8 @@ class _Rewriter:
 
     def _takes_tensors(self, func: ast.expr) -> bool:
         callee = resolve(func, self.scope)
-        return term_of(callee) is not None or _is_helper(callee, self.function)
+        is_nested = isinstance(func, ast.Name) and func.id in self.nested
+        return is_nested or term_of(callee) is not None or _is_helper(callee, self.function)
 
     def _gives_plain(self, func: ast.expr) -> bool:
         callee = resolve(func, self.scope)
@@ -151,9 +155,10 @@ class _Rewriter:
 
     def _find_plain_locals(self) -> None:
         """A local is plain if every value assigned to it is. Such names need no guard, which saves time."""
-        parameters = [node for node in ast.walk(self.tree.args) if isinstance(node, ast.arg)]
+        parameters = [node for node in ast.walk(self.tree) if isinstance(node, ast.arg)]
         spread = (self.tree.args.vararg, self.tree.args.kwarg)
         unsure = {p.arg for p in parameters if p in spread or not _names_scalars(p.annotation)}
+        unsure |= _changed_in_place(self.tree)
         assigned: dict[ast.AST, ast.expr] = {}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Assign | ast.AugAssign):
@@ -175,6 +180,10 @@ class _Rewriter:
                 condition = self._with_helpers(self.reads.used(given["condition"]))
                 stop = given.get("stop", ast.Constant(False))
                 return _snippet(_REQUIRE, call, CONDITION=condition, RULE=given["rule"], STOP=stop)
+        if isinstance(node, ast.FunctionDef) and _is_direct(node):
+            nested = copy.copy(node)
+            nested.body = self._block(node.body, top=True)
+            return [nested]
         if isinstance(node, ast.FunctionDef | ast.ClassDef | ast.Global | ast.Nonlocal | ast.Import | ast.ImportFrom):
             return [node]
         new = self._guarded(node)
@@ -194,6 +203,9 @@ class _Rewriter:
                 for n in ast.walk(c.target)
                 if isinstance(n, ast.Name)
             }
+            # A nested function cannot rebind what it only changes, so just the contract's own statements do.
+            is_own = not any(node in ast.walk(nested) for nested in self.nested.values())
+            stored |= _changed_in_place(node) & self.locals if is_own else set()
             handler, covered = " = ".join([*sorted(stored - own), "_sc_lost(RULES, _sc_error)"]), [node]
         template = f"try:\n    BODY\nexcept _sc_Unreadable as _sc_error:\n    {handler}"
         return _snippet(template, node, BODY=new, RULES=ast.Constant(self._rules_in(covered)))  # type: ignore[arg-type]
@@ -221,17 +233,42 @@ class _Rewriter:
             node.func = load(name)
         return node
 
-    def _rules_in(self, block: list[ast.stmt]) -> tuple[str, ...]:
+    def _rules_in(self, block: list[ast.stmt], seen: tuple[str, ...] = ()) -> tuple[str, ...]:
         names: dict[str, None] = {}
         for node in (part for statement in block for part in ast.walk(statement)):
             thing = resolve(node, self.scope) if isinstance(node, ast.Name | ast.Attribute) else None
             if isinstance(thing, Rule):
                 names[thing.name] = None
+            elif isinstance(node, ast.Name) and node.id in self.nested and node.id not in seen:
+                names |= dict.fromkeys(self._rules_in(self.nested[node.id].body, (*seen, node.id)))
             elif _is_helper(thing, self.function):
                 names |= dict.fromkeys(rule.name for rule in rules_of(thing))
             elif isinstance(node, ast.Call) and resolve(node.func, self.scope) is Rule and node.args:
                 names[str(getattr(node.args[0], "value", ast.unparse(node.args[0])))] = None
         return tuple(names)
+
+
+def _is_direct(function: ast.FunctionDef) -> bool:
+    """Whether a call of a nested function runs its body, there and then."""
+    return not function.decorator_list and not any(isinstance(n, ast.Yield | ast.YieldFrom) for n in ast.walk(function))
+
+
+def _changed_in_place(tree: ast.AST) -> set[str]:
+    """The names in `sizes.append(n)` and `sizes[0] = n`."""
+    names = set()
+    for node in ast.walk(tree):
+        match node:
+            case ast.Expr(value=ast.Call(func=ast.Attribute(value=changed))):
+                pass
+            case ast.Subscript(value=changed, ctx=ast.Store() | ast.Del()):
+                pass
+            case _:
+                continue
+        while isinstance(changed, ast.Subscript):
+            changed = changed.value
+        if isinstance(changed, ast.Name):
+            names.add(changed.id)
+    return names
 
 
 def _names_scalars(annotation: ast.expr | None) -> bool:

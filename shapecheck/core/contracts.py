@@ -62,7 +62,8 @@ class Contract:
         self.required = frozenset(p.name for p in named if p.default is p.empty)
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         self.rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None)
-        self.takes_any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._keywords = next((p.name for p in parameters if p.kind == p.VAR_KEYWORD), None)
+        self.takes_any_keyword = self._keywords is not None
         self._by_keyword = self.rest is None and all(p.kind != p.POSITIONAL_ONLY for p in parameters)
         self.is_builtin = function.__module__.startswith("shapecheck.packs.")
         self._declaration: Declaration | None = None
@@ -113,7 +114,10 @@ class Contract:
                 self._unknown_argument(judgement, name, accepted)
             arguments = {name: value for name, value in arguments.items() if name in self.names}
         if self.declaration.specs:
-            bindings = self.declaration.judge(judgement, {**self.defaults, **arguments})
+            every = {**self.defaults, **arguments}
+            if self._keywords:
+                every[self._keywords] = {name: value for name, value in arguments.items() if name not in self.names}
+            bindings = self.declaration.judge(judgement, every)
             if any(mismatch.kind in ("type", "rank") for mismatch in bindings.mismatches):
                 return self._abandon(judgement, AFTER_ERROR)
         token = active.set(judgement)

@@ -247,3 +247,54 @@ def test_the_projects_own_contracts_are_loaded(project):
 
     with guard():
         assert broken(mine.kernel, 0) == ["positive"]
+
+
+def test_a_list_that_an_unread_branch_might_have_changed_is_unknown(module, counts):
+    def kernel(x): ...
+
+    vendor = module("vendor", kernel)
+
+    @contract_for("vendor.kernel")
+    def contract(x):
+        faults = []
+        if x.sum() <= 0:
+            faults.append("empty")
+        require(not faults, ROWS)
+
+    with guard():
+        vendor.kernel(torch.zeros(2, device="meta"))
+        assert (counts().held, [rule for rule, _ in counts().skipped]) == ({}, ["rows"])
+        assert broken(vendor.kernel, torch.zeros(2)) == ["rows"]
+
+
+def test_rules_in_a_nested_function_stand_alone(module, counts):
+    def kernel(x): ...
+
+    vendor = module("vendor", kernel)
+
+    @contract_for("vendor.kernel")
+    def contract(x):
+        def check(part):
+            require(part.sum() > 0, ROWS)
+            require(len(part) % 2 == 0, HEADS)
+
+        check(x)
+        check(x[:2])
+
+    with guard():
+        [finding] = refused(vendor.kernel, torch.zeros(3, device="meta"))
+    assert (finding.rule, finding.parameters) == ("heads", ("x",))
+    assert {rule: count for (rule, _), count in counts().skipped.items()} == {"rows": 2, "heads": 1}
+
+
+def test_the_annotation_of_extra_keywords_is_checked(module):
+    def kernel(x, **extra): ...
+
+    vendor = module("vendor", kernel)
+
+    @contract_for("vendor.kernel")
+    def contract(x: Float[torch.Tensor, "n"], **extra: Float[torch.Tensor, "n"]): ...
+
+    with guard():
+        assert accepts(vendor.kernel, torch.zeros(2), bias=torch.zeros(2))
+        assert broken(vendor.kernel, torch.zeros(2), bias=torch.zeros(3)) == ["shape-mismatch"]
