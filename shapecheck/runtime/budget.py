@@ -50,12 +50,16 @@ def _largest_new(run: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
 
 
 class _Budget(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, limit: int, call: Judgement) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.limit, self.call, self.refusal = limit, call, None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):  # torch.cond and the like hide what runs inside.
+            return self._run_then_judge(func, args, kwargs)
         with self:  # In inference mode, composite operators such as matmul arrive whole.
             result = func.decompose(*args, **kwargs)
         if result is not NotImplemented:
@@ -63,7 +67,8 @@ class _Budget(TorchDispatchMode):
         target = kwargs.get("device")
         if target.type == "meta" if target else any(map(has_no_data, _tensors(args))):
             return func(*args, **kwargs)
-        if func is torch.ops.aten.lift_fresh.default:  # torch.tensor(...) has allocated by now.
+        # torch.tensor(...) has allocated by now. Memory that is borrowed, as from NumPy, is not resizable.
+        if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
             self._judge(func, args[0].nbytes, args[0])
         if func.is_view:
             return func(*args, **kwargs)
@@ -71,6 +76,9 @@ class _Budget(TorchDispatchMode):
         if foreseen is not None:
             self._judge(func, *foreseen)
             return func(*args, **kwargs)
+        return self._run_then_judge(func, args, kwargs)
+
+    def _run_then_judge(self, func: Any, args: Any, kwargs: Any) -> Any:
         result, size, made = _largest_new(func, args, kwargs)
         self._judge(func, size, made)
         return result
@@ -93,8 +101,9 @@ class _Budget(TorchDispatchMode):
         if size <= self.limit:
             return
         call = self.call
+        name = getattr(func, "overloadpacket", func).__name__
         clash = (
-            f"{func.overloadpacket.__name__} at {place_of(inspect.currentframe())} needs {show_bytes(size)} "
+            f"{name} at {place_of(inspect.currentframe())} needs {show_bytes(size)} "
             f"for {show(tensor)}, but the budget is {show_bytes(self.limit)}"
         )
         given = [name for name, value in call.arguments.items() if name != "self" and value is not None]

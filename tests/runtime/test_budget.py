@@ -132,3 +132,19 @@ def test_warn_mode_allocates(monkeypatch):
 def test_a_wrong_budget(budget):
     with pytest.raises(ContractError, match=r"memory_budget: .* not a size"):
         contract(memory_budget=budget)(lambda: None)
+
+
+def test_memory_borrowed_from_numpy_is_no_allocation():
+    array = torch.zeros(4096).numpy()
+    under_budget = contract(memory_budget="1KiB")(lambda make: make(array))
+    assert len(under_budget(torch.from_numpy)) == len(under_budget(torch.as_tensor)) == 4096
+    assert broken(under_budget, torch.tensor) == ["memory-budget"]
+
+
+def test_a_higher_order_operator_is_judged_by_its_result():
+    @contract(memory_budget="1KiB")
+    def choose(x):
+        return torch.cond(torch.tensor(True), lambda x: x + 1, lambda x: x - 1, (x,))
+
+    assert choose(torch.zeros(2)).tolist() == [1, 1]
+    assert broken(choose, torch.zeros(4096)) == ["memory-budget"]
