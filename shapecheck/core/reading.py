@@ -12,7 +12,7 @@ from shapecheck.core.judgement import active
 from shapecheck.core.unknown import Unreadable
 
 _SCALARS = frozenset({int, float, bool, str, type(None)})
-_KEYED = (dict, type({}.values()))
+_KEYED: tuple[type, ...] = (dict, type({}.values()))
 _NO_DATA = "a meta, fake or vmapped tensor has no values"
 _TORCH_LACKS_DATA = ("meta tensor", "tracing tensor", "vmap: it looks like")
 _declared_capture = ContextVar("capturing", default=False)

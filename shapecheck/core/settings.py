@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from shapecheck.core.errors import SettingsError, suggestion
+from shapecheck.core.errors import SettingsError, nearest, suggestion
 from shapecheck.core.text import decode, parse_bytes
 from shapecheck.core.versions import parse_versions
 
@@ -26,11 +26,15 @@ class Settings:
     file: Path | None = None
 
 
+_SWITCHES = dict.fromkeys(("0", "false", "no", "none"), "off") | dict.fromkeys(("1", "true", "yes", "on"), "raise")
+
+
 def _one_of(*valid: str) -> Callable[[object], str]:
     def parse(value: object) -> str:
         word = str(value).strip().lower()
         if word not in valid:
-            raise ValueError(f"{value!r} is not one of {', '.join(valid)}{suggestion(value, valid, 0)}")
+            meant = _SWITCHES.get(word, word)
+            raise ValueError(f"{value!r} is not one of {', '.join(valid)}{suggestion(meant, valid, 0)}")
         return word
 
     return parse
@@ -111,8 +115,18 @@ def _from_file() -> Settings:
     return Settings(**fields, file=file)
 
 
+def _refuse_misspelt_variables() -> None:
+    """Only those that resemble a setting: the prefix is open to other uses."""
+    for variable in os.environ.keys() - _VARIABLES.keys():
+        if variable.startswith("SHAPECHECK_") and (key := nearest(variable.partition("_")[2], _PARSERS, 0.85)):
+            meant = [f"did you mean {name}?" for name in _VARIABLES if _VARIABLES[name] == key]
+            advice = meant[0] if meant else f"set {key} in [tool.shapecheck] of pyproject.toml"
+            raise SettingsError(f"unknown environment variable {variable}; {advice}")
+
+
 @functools.lru_cache(maxsize=1)
 def _with_environment(*texts: str | None) -> Settings:
+    _refuse_misspelt_variables()
     fields: dict[str, Any] = {}
     for (variable, key), text in zip(_VARIABLES.items(), texts, strict=True):
         if text and text.strip():

@@ -43,7 +43,11 @@ def _apply(subject: Any, rules: Sequence[str], ensures: Any, memory_budget: str 
     if isinstance(subject, staticmethod | classmethod):
         return _same_or(subject, subject.__func__, again, type(subject))
     if isinstance(subject, property):
-        accessors = {subject.fget: subject.getter, subject.fset: subject.setter, subject.fdel: subject.deleter}
+        accessors: dict[Any, Any] = {
+            subject.fget: subject.getter,
+            subject.fset: subject.setter,
+            subject.fdel: subject.deleter,
+        }
         newest = max(filter(None, accessors), key=_recency, default=None)
         return _same_or(subject, newest, again, accessors[newest])
     if isinstance(subject, functools.cached_property):

@@ -8,6 +8,7 @@ from typing import Any
 from shapecheck.cases.values import CaseError
 from shapecheck.core.described import Described, Record
 from shapecheck.core.dtypes import dtype_name, holds_integers
+from shapecheck.core.text import counted
 from shapecheck.core.unknown import Unknown
 
 
@@ -32,15 +33,19 @@ def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "
             return {key: real(item) for key, item in value.items()}
         if isinstance(value, Record):
             return types.SimpleNamespace(**real(value._fields))
-        if isinstance(value, Unknown) or any(isinstance(size, Unknown) for size in getattr(value, "shape", ())):
+        if isinstance(value, Unknown):
+            raise CaseError(f"it uses a value that it does not describe: {value._reason}")
+        if any(isinstance(size, Unknown) for size in getattr(value, "shape", ())):
             raise CaseError("it uses a value that it does not describe; give it `versions` if that is a plan")
         return _tensor(value, device, generator) if isinstance(value, Described) else value
 
     try:
+        packs.load()  # The contracts import the enumerations that a case may name.
         case = read_case(Path(path))
         calls = case.calls
+        if not -len(calls) <= call < len(calls):
+            raise CaseError(f"it has {counted(len(calls), 'call')}, so there is no call {call}")
         if len(calls) > 1:
-            packs.load()
             calls = judge_calls(case, Replay(Path(path)))
         return {name: real(value) for name, value in calls[call].arguments.items()}
     except CaseError as error:

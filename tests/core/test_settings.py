@@ -87,3 +87,22 @@ def test_a_contracts_module_that_does_not_import(project, source, cause):
     assert result.exit_code == 2
     assert "cannot import 'mine'" in result.stderr
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "advice"),
+    [
+        ("SHAPECHECK", "0", "did you mean 'off'"),
+        ("SHAPECHECK", "on", "did you mean 'raise'"),
+        ("SHAPECHECK_MODE", "off", "did you mean SHAPECHECK[?]"),
+        ("SHAPECHECK_VALUE", "all", "did you mean SHAPECHECK_VALUES"),
+        ("SHAPECHECK_MEMORY_BUDGET", "1GiB", "set memory-budget in"),
+    ],
+)
+def test_a_slip_in_the_environment_names_what_was_meant(project, monkeypatch, variable, value, advice):
+    monkeypatch.setenv("SHAPECHECK_GUARD", "1")
+    assert settings.current().mode == "raise"
+    monkeypatch.setenv(variable, value)
+    settings.forget()
+    with pytest.raises(ContractError, match=advice):
+        settings.current()
