@@ -206,3 +206,34 @@ def test_a_comment_waives_a_rule_for_one_call(counts):
     assert counts().skipped == {("Tk == seq_lens[-1]", "waived"): 1}
     with pytest.raises(ContractViolation):
         attend(zeros(5, 4, 2), zeros(8, 2, 2), [5])  # shapecheck: ignore[H % Hk == 0]
+
+
+@pytest.mark.parametrize("rule", ["sum(pair.values()) > 0", "torch.equal(**pair)"])
+def test_tensors_in_a_dict_are_not_read_during_capture(rule, counts):
+    with capturing():
+        contract(rule)(lambda pair: None)({"input": zeros(()), "other": zeros(())})
+    assert counts().skipped == {(rule, "a graph is being captured"): 1}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"ensures": ["x.ndim == 1 and x.is_contiguous"]}, "x.is_contiguous is a method"),
+        ({"ensures": ["not result.any"]}, "result.any is a method"),
+        ({"ensures": ["'x.ndim == 1'"]}, "can never fail"),
+        ({"ensures": None}, "not None"),
+        ({"ensures": ["x.dtype == torch.flaot16"]}, "has no attribute 'flaot16'"),
+    ],
+)
+def test_a_slip_in_a_rule_is_the_contracts_fault(options, cause):
+    def function(x: Float[Tensor, "n"]) -> Tensor:
+        return x
+
+    assert accepts(contract("x.is_cpu", "x.dtype.is_floating_point")(function), zeros(2))
+    with pytest.raises(ContractError, match=cause):
+        contract(**options)(function)(zeros(2))
+
+
+def test_membership_of_a_constant_is_worded():
+    findings = refused(contract("0 not in lengths", "5 in lengths")(lambda lengths: None), [2, 0])
+    assert [f.message for f in findings] == ["lengths is [2, 0], which contains 0", "lengths is [2, 0], which lacks 5"]
