@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from shapecheck.cli.check import check
 from shapecheck.cli.replay import replay
 from shapecheck.cli.rules import rules
 from shapecheck.core import settings
@@ -26,7 +27,7 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
-@click.group(cls=_Commands, commands=[replay, rules], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_Commands, commands=[check, replay, rules], context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="shapecheck")
 def main() -> None:
     """Check the shape contracts of attention kernels.

@@ -174,7 +174,7 @@ class _Level:
     def circumstances(self) -> list[str]:
         """The branch conditions that lead to this level's call."""
         tests = [(self.spell(test, test.lineno, tests=True), side) for test, side in _path_to(self)]
-        texts = [ast.unparse(test if side else _negated(test)) for test, side in tests]
+        texts = [ast.unparse(test if side else negated(test)) for test, side in tests]
         return (self.above.circumstances() if self.above else []) + texts
 
 
@@ -187,7 +187,7 @@ def _is_simple(node: ast.expr) -> bool:
     return isinstance(node, ast.Name | ast.Constant)
 
 
-def _negated(test: ast.expr) -> ast.expr:
+def negated(test: ast.expr) -> ast.expr:
     if isinstance(test, ast.Compare) and len(test.ops) == 1:
         return ast.Compare(test.left, [_OPPOSITE[type(test.ops[0])]()], test.comparators)
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):

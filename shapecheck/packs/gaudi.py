@@ -1,8 +1,10 @@
 """vllm-gaudi's linear buckets. The rules were checked against the real function on a CPU."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from shapecheck.core.contracts import contract_for
+from shapecheck.core.conventions import Convention, Inputs, declare
 from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.vocabulary import is_lengths, lengths
@@ -52,3 +54,22 @@ def warmup_range(config: Sequence[int]) -> None:
     if minimum >= step:
         first_bucket = (minimum + step - 1) // step * step
         require(first_bucket <= maximum, EMPTY)
+
+
+def engine_sizes(given: Inputs) -> Mapping[str, Any]:
+    return {
+        "max_num_seqs": given.count("max_num_seqs", low=1, usual=256, example=256),
+        "block_size": given.count("block_size", low=16, usual=256, example=128),
+        "max_model_len": given.count("max_model_len", low=1, usual=2**17, example=4096),
+        "max_blocks": given.count("max_blocks", low=1, usual=2**16, example=500),
+    }
+
+
+def block_buckets(result: Any) -> None:
+    """The settings are for batch size, query and blocks. Only the linear strategy's have three entries."""
+    config = result[2]
+    if len(config) == 3:
+        warmup_range(config)
+
+
+declare(Convention("get_decode_cfgs", [""], engine_sizes, promise=block_buckets))

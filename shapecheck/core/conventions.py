@@ -1,0 +1,70 @@
+"""What an engine promises the code that it calls. Packs declare it, and the static checker starts from it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+# Attributes that count tokens. An allocation with two such axes grows with the square of the context.
+TOKEN_FIELDS: set[str] = set()
+# Functions that start (True) or end (False) the recording of a graph, by the last part of their names.
+CAPTURE_CALLS: dict[str, bool] = {}
+CAPTURE_CONTEXTS = {"shapecheck.capturing"}
+
+
+class Inputs(Protocol):
+    """Makes symbolic inputs, any value of which is legal. Counts can be added and subtracted.
+
+    A counterexample stays within `usual`, and takes `example` if it can.
+    """
+
+    def count(self, name: str, low: int, usual: int, example: int | None = None, tokens: bool = False) -> Any: ...
+
+    def padded(self, name: str, count: Any) -> Any:
+        """At least `count`, and exactly that while a graph is captured."""
+
+    def offsets(self, name: str, requests: Any, total: Any) -> Any:
+        """Increasing values from 0 to `total`, one more than there are requests."""
+
+    def lengths(self, name: str, offsets: Any, usual: int) -> Any:
+        """One value for each request, no less than its span in `offsets`."""
+
+    def differences(self, offsets: Any) -> Any: ...
+
+    def largest(self, values: Any) -> Any: ...
+
+    def vector(self, values: Any, dtype: str, device: str) -> Any: ...
+
+    def rows(self, name: str, count: Any) -> Any:
+        """A tensor of which only the first size is known."""
+
+    def record(self, name: str, **fields: Any) -> Any:
+        """An object with these attributes, among unknown others."""
+
+    def produced_by(self, convention: "Convention", arguments: Mapping[str, Any], parameter: str) -> Any:
+        """What the matching method of a neighbouring class returns for these arguments; None if there is none.
+
+        `parameter` takes the result, and its annotation helps to choose the class.
+        """
+
+
+@dataclass(frozen=True)
+class Convention:
+    """Applies to `method` in a class whose own name, or a base's, ends in one of `classes`.
+
+    `inputs` gives arguments by name. An engine that calls by position lists the names in `positional`.
+    `promise` is a contract body that takes the result.
+    """
+
+    method: str
+    classes: Sequence[str]
+    inputs: Callable[[Inputs], Mapping[str, Any]]
+    positional: Sequence[str] = ()
+    promise: Callable[[Any], None] | None = None
+
+
+CONVENTIONS: list[Convention] = []
+
+
+def declare(convention: Convention) -> Convention:
+    CONVENTIONS.append(convention)
+    return convention

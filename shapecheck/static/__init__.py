@@ -1,0 +1,1 @@
+"""The static checker. It imports neither the code that it checks, nor torch, nor any engine."""

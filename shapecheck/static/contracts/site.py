@@ -1,0 +1,117 @@
+"""One call of a function that has a contract, and the obligations that it gives rise to."""
+
+import ast
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from shapecheck.core import expressions
+from shapecheck.core.rules import Finding, Rule
+from shapecheck.static.index import descendants
+from shapecheck.static.interpreter.definitions import Frame, Function, summary_of
+from shapecheck.static.interpreter.expressions import condition, evaluate
+from shapecheck.static.interpreter.machine import Machine, worded
+from shapecheck.static.interpreter.records import Concrete, Obligation
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.terms import Bool
+from shapecheck.static.symbolic.values import ABSENT, Choice, Opaque, alternatives
+from shapecheck.static.verdicts.running import run_rule
+
+Confirm = Callable[[Concrete], Finding | None]
+
+
+class CallSite:
+    """`arguments` are those that the call passes. `is_unsure` says that one is None only on some paths."""
+
+    def __init__(
+        self, m: Machine, op: str, arguments: dict[str, Any], is_kernel: bool = False, is_unsure: bool = False
+    ) -> None:
+        self.m, self.op, self.is_kernel, self.sites = m, op, is_kernel, m.sites()
+        self.values = {name: m.frozen(value) for name, value in arguments.items()}
+        self.is_unsure = is_unsure
+        self.siblings: list[Obligation] = []
+        self.given = tuple(t.negate(m.is_none(value)) for value in arguments.values() if isinstance(value, Opaque))
+
+    def oblige(self, rule: Rule, holds: Bool, confirm: Confirm, used: Iterable[Any], is_relation: bool = True) -> None:
+        """`used` are the values that the condition names."""
+        has_none = any(option is None for value in used for _, option in alternatives(value))
+        more = {"op": self.op, "siblings": self.siblings, "is_kernel": self.is_kernel, "given": self.given}
+        more["on_placeholder"] = self.is_unsure and has_none
+        self.siblings.append(
+            self.m.oblige(rule, holds, self.values, confirm, sites=self.sites, is_relation=is_relation, **more)
+        )
+
+    def demand(self, holds: Bool, rule: Rule, text: str, blamed: tuple[str, ...], shown: dict[str, Any]) -> None:
+        """A condition of an annotation."""
+        word = worded(rule, holds, text, {name: self.m.frozen(value) for name, value in shown.items()})
+
+        def confirm(concrete: Concrete) -> Finding | None:
+            found = word(concrete)
+            return found and replace(found, parameters=tuple(name for name in self.values if name in blamed))
+
+        self.oblige(rule, holds, confirm, shown.values())
+
+    def rule(self, rule: Rule, tree: ast.expr, origins: dict[str, tuple[str, str]]) -> Bool:
+        """A rule that exists only in source, over the names of the current scope."""
+        m = self.m
+        holds = truth_of(m, tree)
+        names = {name: m.frozen(evaluate(m, expressions.load(name))) for name in expressions.free_names(tree)}
+        blamed = {origins[name][0] if name in origins else name for name in names}
+        parameters = [name for name in self.values if name in blamed]
+        notes = {name: place for name, (_, place) in origins.items()}
+
+        def confirm(concrete: Concrete) -> Finding | None:
+            if concrete(holds):
+                return None
+            return run_rule(rule, tree, names, notes, tuple(parameters or self.values), concrete)
+
+        self.oblige(rule, holds, confirm, names.values(), relates(tree))
+        return holds
+
+    def unchecked(self, reason: str) -> None:
+        if not self.m.silent:
+            self.m.records.unchecked.append((self.sites, "remaining-rules", reason))
+
+
+def is_unsure(passed: dict[str, Any], chosen: dict[str, Any]) -> bool:
+    """Whether an argument that had alternatives is None, or may be, in the case that was chosen."""
+    varying = [chosen.get(name) for name, value in passed.items() if isinstance(value, Choice) and name in chosen]
+    return any(option is None for value in varying for _, option in alternatives(value))
+
+
+def relates(tree: ast.expr) -> bool:
+    """Whether a condition compares two things, as opposed to one thing with a literal."""
+    if "relates" not in vars(tree):
+        sides = [(node.left, *node.comparators) for node in descendants(tree) if isinstance(node, ast.Compare)]
+        vars(tree)["relates"] = any(sum(bool(summary_of(side).names) for side in pair) > 1 for pair in sides)
+    return bool(vars(tree)["relates"])
+
+
+def truth_of(m: Machine, tree: ast.expr) -> Bool:
+    """The truth of a rule. It is false where it raises, or where it reads past the end of a known list."""
+    mark, assumed = m.mark(), len(m.assumed)
+    try:
+        holds = condition(m, tree)
+        needs = [
+            t.implies(t.all_of(*path[len(mark.path) :]), part) for path, part in m.assumed[assumed:] if _is_known(part)
+        ]
+        holds = t.all_of(holds, *m.path[len(mark.path) :], *needs)
+    except Dead:
+        holds = False
+    m.rewind(mark)
+    del m.assumed[assumed:]
+    return holds
+
+
+def _is_known(condition: Bool) -> bool:
+    return all(symbol.kind == "legal" for symbol in t.inputs(t.symbols(condition)))
+
+
+def scope_for(m: Machine, function: Function, names: dict[str, Any]) -> Frame:
+    """A frame in which expressions see these names, and then the function's globals."""
+    frame = Frame(m.world.top_level(function.source, function.live), m.mark(), function.closure)
+    for name, value in names.items():
+        if value is not ABSENT:
+            m.put((frame, name), value)
+    return frame

@@ -1,0 +1,168 @@
+"""Checks one file: chooses where to start interpreting, and accounts for every call that has a contract."""
+
+import ast
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Container
+from pathlib import Path
+from typing import Any
+
+from shapecheck.core.conventions import Convention
+from shapecheck.static.contracts import conventions, decorated, kernels
+from shapecheck.static.index import Definition, Source, descendants, statements
+from shapecheck.static.interpreter import calls, objects
+from shapecheck.static.interpreter.definitions import Class, Frame, Function, name_of, summary_of
+from shapecheck.static.interpreter.machine import Exhausted, Machine
+from shapecheck.static.interpreter.records import Site
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.interpreter.world import World
+from shapecheck.static.symbolic.values import Opaque
+from shapecheck.static.verdicts.judge import Judge
+from shapecheck.static.verdicts.results import UNDECIDED, Results
+
+
+class FileCheck:
+    def __init__(self, world: World, source: Source, checked: Container[Path]) -> None:
+        self.world, self.source, self.results = world, source, Results(files=1)
+        self.judge = Judge(world, checked, self.results)
+        self.entered: set[ast.AST] = set()
+        self.started: set[ast.AST] = set()
+        self.stopped: dict[ast.AST, str] = {}
+
+    def run(self) -> Results:
+        world, source = self.world, self.source
+        functions = [self._function(*found) for found in source.functions]
+        functions = [
+            f for f in functions if "contract_for" not in f.decorators and world.reach.is_entry(source, f.node)
+        ]
+        self._start_at_conventions()
+        for function in functions:
+            if (declared := decorated.declaration_of(self._machine(), function)) is not None:
+                for rank in decorated.batch_ranks(self._machine(), function):
+                    self._interpret(function, functools.partial(self._check_body, function, declared, rank))
+        top = world.top_level(source)
+        if any(name_of(call.func) in world.reach.names(source) for call in _calls_in(top.node)):
+            self._interpret(top, lambda m: calls.run(m, top, {}))
+        # Callers go first, so that a helper is seen with its real arguments.
+        called = frozenset().union(*[summary_of(f.node).names - {f.qualname.rpartition(".")[2]} for f in functions])
+        for function in sorted(
+            functions, key=lambda f: f.qualname.rpartition(".")[2] in called or f.qualname.count(".") > bool(f.owner)
+        ):
+            if function.node not in self.entered:
+                self._start_at(function)
+        for function in (*functions, top):
+            self._account_for(function)
+        return self.results
+
+    def _function(self, qualname: str, node: Definition, owner: ast.ClassDef | None) -> Function:
+        cls = owner and self.world.cls(owner, self.source, qualname.rpartition(".")[0])
+        return self.world.function(node, self.source, qualname, cls)
+
+    def _machine(self) -> Machine:
+        m = Machine(self.world)
+        m.scope = Frame(self.world.top_level(self.source), m.mark())
+        m.frames.append(m.scope)
+        return m
+
+    def _interpret(self, function: Function, start: Callable[[Machine], Any]) -> None:
+        m = self._machine()
+        self.entered.add(function.node)
+        try:
+            try:
+                with contextlib.suppress(Dead):
+                    start(m)
+            except Exhausted:
+                self.stopped[function.node] = "the budget of steps is spent"
+                self._undecided(function, "remaining-rules", self.stopped[function.node])
+            else:
+                self.entered |= m.records.entered
+            self.judge.judge(m.records)
+        except Exception as error:
+            if sys.flags.dev_mode:
+                raise
+            self.stopped[function.node] = "a fault in shapecheck"
+            self._undecided(function, "remaining-rules", self.stopped[function.node])
+            self.results.faults.append(f"{self.source.path}: {function.qualname} was not fully checked: {error!r:.200}")
+
+    def _undecided(self, function: Function, rule: str, reason: str, node: Any = None) -> Site:
+        node = node or function.node
+        line = getattr(node, "lineno", 1)
+        last = line if node is function.node else node.end_lineno
+        site = Site(self.source.path, line, getattr(node, "col_offset", 0), last, function.qualname)
+        self.results.note(site, rule, UNDECIDED, reason)
+        return site
+
+    def _arguments(self, m: Machine, function: Function) -> dict[str, Any]:
+        bound = calls.unknown_arguments(m, function)
+        if function.owner is not None and function.positional and "staticmethod" not in function.decorators:
+            is_init = function.qualname.endswith(".__init__")
+            fresh = Opaque("self", cls=function.owner) if is_init else objects.unknown_instance(m, function.owner)
+            bound[function.positional[0]] = function.owner if "classmethod" in function.decorators else fresh
+        return bound
+
+    def _start_at(self, function: Function) -> None:
+        self.started.add(function.node)
+        self._interpret(function, lambda m: calls.run(m, function, self._arguments(m, function)))
+
+    def _check_body(self, function: Function, declared: decorated.Declared, rank: int, m: Machine) -> None:
+        decorated.check_body(m, function, declared, self._arguments(m, function), rank)
+
+    def _start_at_conventions(self) -> None:
+        world, source = self.world, self.source
+        for node in statements(source.tree.body):
+            if not isinstance(node, ast.ClassDef):
+                continue
+            cls = world.cls(node, source, node.name)
+            own = [
+                inner for inner in node.body if isinstance(inner, Definition) and world.reach.is_entry(source, inner)
+            ]
+            for convention, method in conventions.entries_of(self._machine(), cls) if own else ():
+                if decorated.declaration_of(self._machine(), method) is None:
+                    self._interpret(method, functools.partial(self._follow, convention, cls, method))
+
+    def _follow(self, convention: Convention, cls: Class, method: Function, m: Machine) -> None:
+        given = convention.inputs(conventions.Inputs(m, cls, method, convention))
+        promise = convention.promise and functools.partial(kernels.promise, m, convention.promise)
+        calls.run(m, method, conventions.arguments(m, convention, cls, method, given), promise)
+
+    def _account_for(self, function: Function) -> None:
+        """A call that no path reached gets a run of its own function, and failing that counts as undecided."""
+        for attempt in range(2):
+            reached = {
+                (site.line, site.column, site.last_line) for site in self.results.calls if site.path == self.source.path
+            }
+            missed = [
+                call
+                for call in _calls_in(function.node)
+                if (call.lineno, call.col_offset, call.end_lineno) not in reached
+            ]
+            missed = [call for call in missed if self._has_contract(call)]
+            is_fresh = function.node not in self.started and function.qualname != "<module>"
+            if attempt or not missed or not is_fresh or decorated.declaration_of(self._machine(), function):
+                break
+            self._start_at(function)
+        for call in missed:
+            reason = self.stopped.get(function.node, "no path that the checker follows reaches this call")
+            self.results.calls.add(self._undecided(function, "remaining-rules", reason, call))
+
+    def _has_contract(self, call: ast.Call) -> bool:
+        parts = descendants(call.func)
+        if not all(isinstance(part, ast.Name | ast.Attribute) for part in parts):
+            return False
+        if self.world.reach.names(self.source).isdisjoint(map(name_of, parts)):
+            return False
+        callee = self.world.evaluate(call.func, self.source)
+        is_decorated = (
+            isinstance(callee, Function | Class) and decorated.declaration_of(self._machine(), callee) is not None
+        )
+        return is_decorated or self.world.contracted(getattr(callee, "dotted", None)) is not None
+
+
+def _calls_in(function: Any) -> list[ast.Call]:
+    """The calls in a function's own statements."""
+    simple = [node for node in statements(function.body) if not isinstance(node, Definition | ast.ClassDef)]
+    parts = [
+        part for node in simple for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr | ast.withitem)
+    ]
+    return [node for part in parts for node in descendants(part) if isinstance(node, ast.Call)]

@@ -1,0 +1,223 @@
+"""Reads source files, and finds what a module's names are bound to without running it."""
+
+import ast
+import functools
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from shapecheck.core.text import show_bytes
+
+MAX_DEPTH = 400
+MAX_BYTES = 16 * 2**20
+Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+
+
+class SourceError(Exception):
+    """A file cannot be read as Python. The text says why."""
+
+
+@dataclass(frozen=True)
+class Import:
+    dotted: str
+
+
+class Source:
+    """One module. `roots` are the folders in which its absolute imports are looked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name, self.roots = _place(path.parent)
+        if path.stem != "__init__":
+            self.name = f"{self.name}.{path.stem}".lstrip(".")
+
+    @functools.cached_property
+    def text(self) -> str:
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise SourceError("not a regular file")
+            if self.path.stat().st_size > MAX_BYTES:
+                raise SourceError(f"larger than the limit of {show_bytes(MAX_BYTES)}")
+            return importlib.util.decode_source(self.path.read_bytes())
+        except OSError as error:
+            raise SourceError(f"cannot be read: {error.strerror}") from None
+        except (SyntaxError, ValueError, LookupError) as error:
+            raise SourceError(f"cannot be decoded: {error}") from None
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse(self.text)
+        except SyntaxError as error:
+            raise SourceError(f"cannot be parsed: line {error.lineno}: {error.msg}") from None
+        except ValueError as error:
+            raise SourceError(f"cannot be parsed: {error}") from None
+        except (RecursionError, MemoryError):
+            raise SourceError(f"nested more than {MAX_DEPTH} deep") from None
+
+    def check_depth(self) -> None:
+        for statement in self.tree.body:
+            # Every level takes at least one character, so a short statement cannot be too deep.
+            if statement.lineno == statement.end_lineno and (statement.end_col_offset or 0) < MAX_DEPTH:
+                continue
+            level: list[ast.AST] = [statement]
+            for _ in range(MAX_DEPTH):
+                if not (level := [child for node in level for child in children(node)]):
+                    break
+            else:
+                raise SourceError(f"nested more than {MAX_DEPTH} deep in the statement at line {statement.lineno}")
+
+    @functools.cached_property
+    def bindings(self) -> dict[str, list[ast.stmt | Import]]:
+        return bindings_in(self.tree.body, self)
+
+    @functools.cached_property
+    def reassigned(self) -> frozenset[str]:
+        """Globals that a function assigns."""
+        if "global " not in self.text:
+            return frozenset()
+        return frozenset(
+            name for node in statements(self.tree.body, True) if isinstance(node, ast.Global) for name in node.names
+        )
+
+    @functools.cached_property
+    def stored_attributes(self) -> frozenset[str]:
+        """The attributes that are assigned anywhere but on `self` in a constructor."""
+        names = set()
+        for _, function, _ in self.functions:
+            own = function.args.args[0].arg if function.name == "__init__" and function.args.args else None
+            for statement in statements(function.body, True):
+                for target in targets_of(statement):
+                    for node in ast.walk(target):
+                        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != own:
+                            names.update([node.attr] * isinstance(node.ctx, ast.Store))
+        return frozenset(names)
+
+    @functools.cached_property
+    def functions(self) -> list[tuple[str, Definition, ast.ClassDef | None]]:
+        """Every function with its qualified name, and its class if it is a method."""
+        found: list[tuple[str, Definition, ast.ClassDef | None]] = []
+
+        def visit(block: list[ast.stmt], prefix: str, owner: ast.ClassDef | None) -> None:
+            for node in statements(block):
+                if isinstance(node, ast.ClassDef):
+                    visit(node.body, f"{prefix}{node.name}.", node)
+                elif isinstance(node, Definition):
+                    found.append((prefix + node.name, node, owner))
+                    visit(node.body, f"{prefix}{node.name}.", None)
+
+        visit(self.tree.body, "", None)
+        return found
+
+    def imports(self, node: ast.Import | ast.ImportFrom) -> Iterator[tuple[str, Import]]:
+        for alias in node.names:
+            if isinstance(node, ast.Import):
+                top = alias.name.partition(".")[0]
+                yield alias.asname or top, Import(alias.name if alias.asname else top)
+                continue
+            parts = self.name.split(".") + ["__init__"] * (self.path.stem == "__init__")
+            base = parts[: max(len(parts) - node.level, 0)] if node.level else []
+            yield alias.asname or alias.name, Import(".".join(filter(None, [*base, node.module, alias.name])))
+
+
+def children(node: ast.AST) -> list[ast.AST]:
+    """`ast.iter_child_nodes`, but quicker, and without the leaves that only say load or store."""
+    found: list[ast.AST] = []
+    for name in node._fields if type(node) not in (ast.Name, ast.Constant) else ():
+        value = getattr(node, name, None)
+        if type(value) is list:
+            found += [item for item in value if isinstance(item, ast.AST)]
+        elif isinstance(value, ast.AST) and value._fields:
+            found.append(value)
+    return found
+
+
+def descendants(node: ast.AST) -> list[ast.AST]:
+    found = [node]
+    for each in found:
+        found += children(each)
+    return found
+
+
+def statements(block: list[ast.stmt], inside_definitions: bool = False) -> Iterator[ast.stmt]:
+    pending = block[::-1]
+    while pending:
+        yield (node := pending.pop())
+        if inside_definitions or not isinstance(node, Definition | ast.ClassDef):
+            holders = [node, *getattr(node, "handlers", ()), *getattr(node, "cases", ())]
+            inner = [s for part in ("body", "orelse", "finalbody") for h in holders for s in getattr(h, part, ())]
+            pending += inner[::-1]
+
+
+def targets_of(node: ast.stmt) -> list[ast.expr]:
+    if isinstance(node, ast.Assign | ast.Delete):
+        return node.targets
+    if isinstance(node, ast.With | ast.AsyncWith):
+        return [item.optional_vars for item in node.items if item.optional_vars]
+    if isinstance(node, ast.AnnAssign) and node.value is None:
+        return []
+    return [node.target] if isinstance(node, ast.AnnAssign | ast.AugAssign | ast.For | ast.AsyncFor) else []
+
+
+def bindings_in(block: list[ast.stmt], source: Source) -> dict[str, list[ast.stmt | Import]]:
+    """The statements of a module or class body that bind each name. Star imports are under `*`."""
+    found: dict[str, list[ast.stmt | Import]] = {}
+    for node in statements(block):
+        pairs: list[tuple[str, ast.stmt | Import]]
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            pairs = list(source.imports(node))
+        elif isinstance(node, Definition | ast.ClassDef):
+            pairs = [(node.name, node)]
+        else:
+            names = [n for target in targets_of(node) for n in ast.walk(target) if isinstance(n, ast.Name)]
+            pairs = [(name.id, node) for name in names]
+        for name, binding in pairs:
+            found.setdefault(name, []).append(binding)
+    return found
+
+
+def _place(folder: Path) -> tuple[str, tuple[Path, ...]]:
+    """The package that a folder is, which may skip an `__init__.py` on the way, and its import roots."""
+    top, project = None, None
+    for depth, parent in enumerate((folder, *folder.parents)):
+        if (parent / "__init__.py").is_file() and parent.name.isidentifier():
+            top = parent
+        elif any((parent / mark).exists() for mark in _PROJECT_MARKS):
+            project = parent
+            break
+        elif top is not None and depth > len(folder.relative_to(top).parts) + 1:
+            break
+    roots = [top.parent if top else folder, *([project, project / "src"] if project else [])]
+    return ".".join(folder.relative_to(top.parent).parts) if top else "", tuple(dict.fromkeys(roots))
+
+
+class Index:
+    """The files that have been read."""
+
+    def __init__(self) -> None:
+        self._sources: dict[Path, Source] = {}
+        self._found: dict[tuple[Path, str], Source | Path | None] = {}
+
+    def source(self, path: Path) -> Source:
+        path = Path(os.path.abspath(path))
+        if path not in self._sources:
+            self._sources[path] = Source(path)
+        return self._sources[path]
+
+    def find(self, dotted: str, roots: tuple[Path, ...]) -> Source | Path | None:
+        """A module, or the folder of a package without an `__init__.py`."""
+        found = [self._find(root, dotted) for root in roots]
+        return next((each for each in found if isinstance(each, Source)), None) or next(filter(None, found), None)
+
+    def _find(self, root: Path, dotted: str) -> Source | Path | None:
+        if (root, dotted) not in self._found:
+            folder = root.joinpath(*dotted.split("."))
+            file = next(filter(os.path.isfile, (folder / "__init__.py", Path(f"{folder}.py"))), None)
+            self._found[root, dotted] = self.source(file) if file else folder if os.path.isdir(folder) else None
+        return self._found[root, dotted]

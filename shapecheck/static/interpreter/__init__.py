@@ -1,0 +1,1 @@
+"""Interprets Python source on symbolic values."""

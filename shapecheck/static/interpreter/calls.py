@@ -1,0 +1,230 @@
+"""Calls: into the source, to contracts and models, or to code that cannot be seen."""
+
+import ast
+from typing import Any
+
+from shapecheck.core.conventions import CAPTURE_CALLS
+from shapecheck.static.interpreter import objects
+from shapecheck.static.interpreter.definitions import Class, Frame, Function, Method, Partial, Super, summary_of
+from shapecheck.static.interpreter.machine import GRAPH, Exhausted, Machine, Unmodelled
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic.terms import Term
+from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Tensor, is_constant
+
+MAX_CALL_DEPTH = 12
+# The steps that a function without any check in it may take, before its result is given up as opaque.
+HELPER_BUDGET = 1500
+
+_TRANSPARENT = "staticmethod classmethod property cached_property override final no_grad inference_mode compile disable"
+_TRANSPARENT += " cache lru_cache wraps contract contract_for jaxtyped beartype dict"
+_RESIZING = frozenset("append extend insert pop remove clear add update setdefault popitem discard appendleft".split())  # noqa: SIM905
+_HARMLESS = frozenset("print debug info warning error exception warn warning_once info_once format".split())  # noqa: SIM905
+
+
+def call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """In `kwargs`, `*` and `**` hold arguments that could not be spread."""
+
+    def apply(option: Any) -> Any:
+        try:
+            return _call(m, option, args, kwargs)
+        except Unmodelled:
+            return _unknown_call(m, option, args, kwargs)
+
+    return m.each(callee, apply)
+
+
+def _call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    from shapecheck.static import models
+    from shapecheck.static.contracts import kernels
+
+    if isinstance(callee, Partial):
+        return call(m, callee.callee, [*callee.args, *args], callee.kwargs | kwargs)
+    if isinstance(callee, Class):
+        if "*" in kwargs:
+            raise Unmodelled
+        return objects.construct(m, callee, args, kwargs)
+    if isinstance(callee, Method):
+        return models.call_method(m, callee.receiver, callee.name, args, kwargs)
+    if callee is None:
+        raise Dead
+    dotted = getattr(callee, "dotted", None)
+    if m.in_contract is None and (name := m.world.contracted(dotted) or m.world.contract_written_by(callee)):
+        return kernels.call(m, name, args, kwargs)
+    if isinstance(callee, Function):
+        return _enter(m, callee, args, kwargs)
+    if dotted is not None:
+        if (capturing := CAPTURE_CALLS.get(dotted.rpartition(".")[2])) is not None:
+            m.put(GRAPH, capturing)
+        return models.call_function(m, dotted, args, kwargs)
+    if isinstance(callee, Opaque) and callee.cls is not None:
+        for name in ("__call__", "forward"):
+            if isinstance(method := m.world.class_member(callee.cls, name), Function):
+                return call(m, method, [callee, *args], kwargs)
+    raise Unmodelled
+
+
+def _unknown_call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    receiver, name = (callee.receiver, callee.name) if isinstance(callee, Method) else (None, "")
+    if isinstance(callee, Opaque):
+        receiver, name = callee.children.get("@of", (None, (callee.dotted or "").rpartition(".")[2]))
+    given = (*args, *kwargs.values())
+    result = m.opaque(receiver, *given)
+    node = m.frames[-1].node
+    if isinstance(node, ast.Call):
+        result.name = (
+            ast.unparse(node.func)[-60:] + "(...)" if isinstance(node.func, ast.Name | ast.Attribute) else result.name
+        )
+    if all(is_constant(value) or isinstance(value, Opaque | Term) for value in given):
+        result.children["call"] = ((receiver, name) if isinstance(callee, Method) else callee, *kwargs, *given)
+    if name in _HARMLESS or m.in_contract is not None:
+        return result
+    is_library = (getattr(callee, "dotted", None) or "").startswith(("torch.", "numpy.", "math.", "builtins."))
+    if isinstance(receiver, Tensor) or (
+        is_library and not callee.dotted.startswith(("torch.ops", "torch.distributed"))
+    ):
+        m.escape(
+            (
+                kwargs.get("out"),
+                (receiver, *args[:1]) if name.endswith("_") or name in ("fill", "sort", "copyto") else (),
+            )
+        )
+        return result
+    if isinstance(receiver, Opaque) and name in _RESIZING:
+        m.resized(receiver)
+    elif not isinstance(receiver, Super):
+        m.escape(receiver)
+    for value in given:
+        _let_go(m, value)
+    return result
+
+
+def _let_go(m: Machine, value: Any) -> None:
+    """A function that is handed on may be called at any time, and change what it closes over."""
+    m.escape(value)
+    if isinstance(value, Function) and value.closure is not None:
+        found = summary_of(value.node)
+        for name in sorted(found.names):
+            held = m.get((value.closure, name))
+            if name in found.outer:
+                m.put((value.closure, name), Opaque(name))
+            elif isinstance(held, Box):
+                m.escape(held)
+
+
+def define(m: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, qualname: str) -> Function:
+    from shapecheck.static.interpreter.expressions import evaluate
+
+    outer = m.scope.function
+    function = Function(node, outer.source, qualname, m.scope, None, outer.live)
+    function.defaults = {name: evaluate(m, default) for name, default in function.default_nodes.items()}
+    return function
+
+
+def default_of(m: Machine, function: Function, name: str) -> Any:
+    if name not in function.defaults and name in function.default_nodes:
+        function.defaults[name] = m.world.evaluate(function.default_nodes[name], function.source, live=function.live)
+    return function.defaults.get(name, ABSENT)
+
+
+def bind(m: Machine, function: Function, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The value of each parameter. Keywords that it does not take are left out."""
+    spec, positional = function.node.args, function.positional
+    hidden = "*" in kwargs or "**" in kwargs
+    if len(args) > len(positional) and not spec.vararg:
+        raise Unmodelled
+    bound = dict(zip(positional, args, strict=False))
+    for parameter in function.parameters:
+        name = parameter.arg
+        if name not in bound:
+            given = kwargs.get(name, ABSENT)
+            default = (
+                Opaque(name) if hidden else default_of(m, function, name) if m.present(given) is not True else None
+            )
+            if given is ABSENT and default is ABSENT:
+                raise Unmodelled
+            bound[name] = m.pure(given, lambda option, default=default: default if option is ABSENT else option)  # type: ignore[misc]
+    if spec.vararg:
+        bound[spec.vararg.arg] = kwargs.get("*", tuple(args[len(positional) :]))
+    if spec.kwarg:
+        extra = {name: value for name, value in kwargs.items() if name not in bound and name != "*"}
+        bound[spec.kwarg.arg] = m.box(Opaque(spec.kwarg.arg, kind="other") if "**" in kwargs else extra, "dict")
+    return bound
+
+
+def unknown_arguments(m: Machine, function: Function) -> dict[str, Any]:
+    spec = function.node.args
+    bound: dict[str, Any] = {
+        p.arg: objects.annotated(m, p.arg, p.annotation, function.source) for p in function.parameters
+    }
+    return bound | {rest.arg: Opaque(rest.arg) for rest in (spec.vararg, spec.kwarg) if rest}
+
+
+def _enter(m: Machine, function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    from shapecheck.static.contracts import decorated
+
+    if m.in_contract is None and (declared := decorated.declaration_of(m, function)) is not None:
+        return decorated.call(m, function, declared, bind(m, function, args, kwargs))
+    return step_into(m, function, bind(m, function, args, kwargs))
+
+
+def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
+    recursive = any(frame.function.node is function.node for frame in m.frames)
+    if recursive or len(m.frames) >= MAX_CALL_DEPTH + 8 * (m.in_contract is not None) or not _can_follow(function):
+        raise Unmodelled
+    if m.in_contract is not None or m.strict or m.world.reach.leads_to_check(function.source, function.node):
+        return run(m, function, bound)
+    mark, outer_limit, assumed = m.mark(), m.limit, len(m.assumed)
+    try:
+        with m.changed(limit=min(outer_limit, m.steps + HELPER_BUDGET)):
+            return run(m, function, bound)
+    except Exhausted:
+        if m.steps > outer_limit:
+            raise
+    m.rewind(mark)
+    del m.assumed[assumed:]
+    raise Unmodelled
+
+
+def _can_follow(function: Function) -> bool:
+    """Not a generator, a method that subclasses fill in, or a function that a decorator may have changed."""
+    if isinstance(function.node, ast.Lambda):
+        return True
+    body = [
+        node
+        for node in function.node.body
+        if not isinstance(getattr(node, "value", None), ast.Constant) or isinstance(node, ast.Return)
+    ]
+    is_stub = function.owner is not None and all(isinstance(node, ast.Pass | ast.Raise) for node in body)
+    return (
+        not is_stub
+        and not summary_of(function.node).is_generator
+        and set(function.decorators) <= set(_TRANSPARENT.split())
+    )
+
+
+def run(m: Machine, function: Function, bound: dict[str, Any], on_return: Any = None) -> Any:
+    """Execute a function's body. `on_return` sees each returned value on its own path."""
+    from shapecheck.static.interpreter.expressions import evaluate
+    from shapecheck.static.interpreter.statements import execute, leave
+
+    frame = Frame(function, m.mark(), function.closure, on_return=on_return)
+    for name, value in bound.items():
+        m.put((frame, name), value)
+    frame.start = m.mark()
+    if not m.silent:
+        m.records.entered.add(function.node)
+    captures = not CAPTURE_CALLS.keys().isdisjoint(summary_of(function.node).called)
+    m.frames.append(frame)
+    try:
+        with m.changed(scope=frame, in_graph=m.in_graph or captures):
+            if isinstance(function.node, ast.Lambda):
+                m.at(function.node.body)
+                leave(m, function.node, evaluate(m, function.node.body))
+            else:
+                execute(m, function.node.body)
+                leave(m, function.node.body[-1] if function.node.body else function.node, None)
+    except Dead:
+        pass
+    finally:
+        m.frames.pop()
+    return m.join(frame.start, frame.returns)

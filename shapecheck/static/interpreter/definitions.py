@@ -1,0 +1,166 @@
+"""Functions, classes and modules as values, and the frames that functions run in."""
+
+import ast
+import functools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shapecheck.static.index import Definition, Import, Source, bindings_in, descendants
+from shapecheck.static.interpreter.state import Exit, Mark
+
+
+@dataclass(eq=False)
+class Function:
+    """`live` is the module's real namespace, for a contract that ships with shapecheck."""
+
+    node: Definition | ast.Lambda
+    source: Source
+    qualname: str
+    closure: "Frame | None" = None
+    owner: "Class | None" = None
+    live: dict[str, Any] | None = None
+    defaults: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def dotted(self) -> str:
+        return f"{self.source.name}.{self.qualname}"
+
+    @property
+    def positional(self) -> list[str]:
+        return [argument.arg for argument in (*self.node.args.posonlyargs, *self.node.args.args)]
+
+    @property
+    def parameters(self) -> list[ast.arg]:
+        return [*self.node.args.posonlyargs, *self.node.args.args, *self.node.args.kwonlyargs]
+
+    @functools.cached_property
+    def default_nodes(self) -> dict[str, ast.expr]:
+        given = self.node.args
+        named = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+        last = zip(reversed(self.positional), reversed(given.defaults), strict=False)
+        return dict(last) | {argument.arg: default for argument, default in named if default is not None}
+
+    @functools.cached_property
+    def decorators(self) -> list[str]:
+        """The last part of each decorator's name."""
+        nodes = [node.func if isinstance(node, ast.Call) else node for node in getattr(self.node, "decorator_list", ())]
+        return [getattr(node, "attr", None) or getattr(node, "id", "") for node in nodes]
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What a function's text mentions."""
+
+    called: frozenset[str]
+    names: frozenset[str]
+    assigned: frozenset[str]
+    outer: frozenset[str]
+    is_generator: bool
+
+
+def summary_of(node: ast.AST) -> Summary:
+    if "summary" not in vars(node):
+        inside = descendants(node)
+        called = {name_of(n.func) for n in inside if type(n) is ast.Call}
+        names = {
+            n.id if type(n) is ast.Name else n.attr for n in inside if type(n) is ast.Name or type(n) is ast.Attribute
+        }
+        assigned = {n.id for n in inside if type(n) is ast.Name and type(n.ctx) is not ast.Load}
+        outer = {name for n in inside if type(n) is ast.Nonlocal for name in n.names}
+        names |= {n.name for n in inside if type(n) is ast.alias}
+        names |= {
+            a.value
+            for n in inside
+            if type(n) is ast.Call and name_of(n.func) == "getattr"
+            for a in n.args
+            if type(a) is ast.Constant and isinstance(a.value, str)
+        }
+        generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in inside)
+        vars(node)["summary"] = Summary(*map(frozenset, (called, names, assigned, outer)), generator)  # type: ignore[call-arg]
+    found: Summary = vars(node)["summary"]
+    return found
+
+
+def name_of(node: ast.AST) -> str:
+    """The last part of a dotted name."""
+    if isinstance(node, ast.Subscript):
+        return name_of(node.value)
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+@dataclass(eq=False)
+class Class:
+    node: ast.ClassDef
+    source: Source
+    qualname: str
+    closure: "Frame | None" = None
+    members: dict[str, Any] = field(default_factory=dict)
+    ancestry: "tuple[list[Class], list[str]] | None" = None
+
+    @functools.cached_property
+    def bindings(self) -> dict[str, list[ast.stmt | Import]]:
+        return bindings_in(self.node.body, self.source)
+
+    @functools.cached_property
+    def annotated(self) -> dict[str, ast.AnnAssign]:
+        fields = [node for node in self.node.body if isinstance(node, ast.AnnAssign)]
+        return {name_of(node.target): node for node in fields if name_of(node.annotation) != "ClassVar"}
+
+    @functools.cached_property
+    def decorators(self) -> list[str]:
+        return [name_of(node.func if isinstance(node, ast.Call) else node) for node in self.node.decorator_list]
+
+
+@dataclass(frozen=True)
+class Module:
+    """`source` is None for a package without an `__init__.py`, and for a module that is `live`."""
+
+    name: str
+    source: Source | None
+    roots: tuple[Path, ...]
+    live: Any = None
+
+
+@dataclass(frozen=True, eq=False)
+class Partial:
+    """A callable with some arguments given, such as a bound method."""
+
+    callee: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """A method of a value that is not an instance of a class in the source."""
+
+    receiver: Any
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Super:
+    instance: Any
+    after: Class
+
+
+@dataclass(eq=False)
+class Loop:
+    start: Mark
+    iteration: Mark
+    breaks: list[Exit] = field(default_factory=list)
+    continues: list[Exit] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Frame:
+    """One call of a function. `node` is the statement or call that it is at."""
+
+    function: Function
+    start: Mark
+    parent: "Frame | None" = None
+    node: Any = None
+    returns: list[Exit] = field(default_factory=list)
+    loops: list[Loop] = field(default_factory=list)
+    on_return: Any = None

@@ -1,0 +1,214 @@
+"""Attributes, and instances of the classes in the source."""
+
+import ast
+from typing import Any
+
+from shapecheck.core import dtypes
+from shapecheck.core.conventions import TOKEN_FIELDS
+from shapecheck.static.index import Source
+from shapecheck.static.interpreter.definitions import Class, Function, Method, Module, Partial, Super, name_of
+from shapecheck.static.interpreter.machine import Exhausted, Machine, Unmodelled
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.terms import Term
+from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Named, Opaque, Tensor, alternatives
+
+_KINDS = {"torch.Tensor": "torch", "numpy.ndarray": "numpy", "builtins.list": "list", "typing.List": "list"}
+_KINDS |= {"torch.dtype": "dtype", "torch.device": "device", "torch.LongTensor": "torch", "torch.IntTensor": "torch"}
+
+
+def attribute(m: Machine, value: Any, name: str) -> Any:
+    return m.each(value, lambda option: m.current(_attribute(m, option, name)))
+
+
+def _attribute(m: Machine, value: Any, name: str) -> Any:
+    from shapecheck.static.models import tensors
+
+    if isinstance(value, Module):
+        return m.world.member(value, name)
+    if isinstance(value, Opaque):
+        if name in value.written and (held := m.get((value, name))) is not ABSENT:
+            return m.each(held, lambda option: _unwritten(m, value, name) if option is ABSENT else option)
+        return _unwritten(m, value, name)
+    if isinstance(value, Tensor):
+        return tensors.attribute(m, value, name)
+    if isinstance(value, Class):
+        return _bound(m, m.world.class_member(value, name), None, value, name)
+    if isinstance(value, Super):
+        cls = value.instance if isinstance(value.instance, Class) else getattr(value.instance, "cls", None)
+        member = m.world.class_member(cls or value.after, name, value.after)
+        return Method(value, name) if member is ABSENT else _bound(m, member, value.instance, cls, name)
+    if value is None:
+        raise Dead
+    if isinstance(value, str) and name in ("itemsize", "type", "is_floating_point"):
+        known = {
+            "itemsize": dtypes.ITEMSIZE.get(value),
+            "type": value.partition(":")[0],
+            "is_floating_point": "float" in value,
+        }
+        return m.opaque() if known[name] is None else known[name]
+    if isinstance(value, Box | tuple | Seq | str | int | Term):
+        return Method(value, name) if name not in tensors.PROPERTIES else m.opaque(value)
+    return t.memo(("attribute", value, name), m.opaque) if isinstance(value, Named) else m.opaque()
+
+
+def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
+    from shapecheck.static.models import tensors
+
+    if name in value.children:
+        return value.children[name]
+    if value.dotted is not None:
+        return m.world.external(f"{value.dotted}.{name}")
+    if value.cls is not None:
+        member = m.world.class_member(value.cls, name)
+        order = m.world.ancestry(value.cls)[0]
+        owner = next((cls for cls in order if name in cls.annotated), None)
+        if isinstance(member, Function | Class) or (member is not ABSENT and _is_class_constant(order, name)):
+            return _bound(m, member, value, value.cls, name)
+        if owner is not None:
+            value.children[name] = annotated(m, f"{value.name}.{name}", owner.annotated[name].annotation, owner.source)
+    elif tensors.is_tensor_attribute(value, name):
+        value.used_as_array = True
+        return tensors.attribute(m, m.tensor(value), name)
+    child = value.child(name, f"{value.name}.{name}")
+    child.children.setdefault("@of", (value, name))
+    if name in ("device", "dtype") and child.kind is None:
+        child.kind = name
+    if name in TOKEN_FIELDS and isinstance(child.number, Term):
+        t.symbol_of(child.number).tags.add("tokens")
+    return child
+
+
+def _is_class_constant(order: list[Class], name: str) -> bool:
+    is_field = any(name in cls.annotated and "dataclass" in cls.decorators for cls in order)
+    assigns = any(f"self.{name} =" in cls.source.text or name in cls.source.stored_attributes for cls in order)
+    return not is_field and not assigns
+
+
+def _bound(m: Machine, member: Any, instance: Any, cls: Any, name: str) -> Any:
+    from shapecheck.static.interpreter.calls import call
+
+    if member is ABSENT:
+        return t.memo(("member", cls, name), lambda: Opaque(name))
+    if not isinstance(member, Function) or "staticmethod" in member.decorators:
+        return member
+    if "classmethod" in member.decorators:
+        return Partial(member, (cls,))
+    if instance is None or isinstance(instance, Class):
+        return member
+    if "property" in member.decorators or "cached_property" in member.decorators:
+        return call(m, member, [instance], {})
+    return Partial(member, (instance,))
+
+
+def set_attribute(m: Machine, target: Any, name: str, value: Any) -> None:
+    if isinstance(target, Opaque) and target.dotted is None:
+        target.written[name] = None
+        m.put((target, name), value)
+    else:
+        m.escape(value)
+
+
+def annotated(m: Machine, name: str, annotation: ast.expr | None, source: Source) -> Opaque:
+    """An unknown value. A plain annotation says which kind it is, but not that it is never None."""
+    value = Opaque(name)
+    if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str) and annotation.value.isidentifier():
+        annotation = ast.Name(annotation.value, ast.Load())
+    if isinstance(annotation, ast.BinOp) and isinstance(annotation.right, ast.Constant):
+        return annotated(m, name, annotation.left, source)
+    if isinstance(annotation, ast.Subscript):
+        return annotated(m, name, annotation.slice if name_of(annotation) == "Optional" else annotation.value, source)
+    if isinstance(annotation, ast.Name | ast.Attribute):
+        kind = m.world.once(annotation, lambda: m.world.evaluate(annotation, source))
+        if isinstance(kind, Class) and not {"Enum", "IntEnum", "TypedDict", "Protocol"} & set(
+            m.world.ancestry(kind)[1]
+        ):
+            value.cls = kind
+        value.kind = _KINDS.get(getattr(kind, "dotted", None) or "")
+    return value
+
+
+def fields_of(m: Machine, cls: Class) -> dict[str, tuple[ast.AnnAssign, Class]] | None:
+    """The fields of a dataclass or NamedTuple, in order."""
+    order, foreign = m.world.ancestry(cls)
+    records = [c for c in reversed(order) if "dataclass" in c.decorators or "NamedTuple" in foreign]
+    return {name: (node, c) for c in records for name, node in c.annotated.items()} if records else None
+
+
+def construct(m: Machine, cls: Class, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    from shapecheck.static.contracts import decorated
+    from shapecheck.static.interpreter.calls import call
+
+    foreign = set(m.world.ancestry(cls)[1]) - {"ABC", "Generic", "object"}
+    if foreign & {"Enum", "IntEnum", "TypedDict"} or m.world.class_member(cls, "__new__") is not ABSENT:
+        raise Unmodelled
+    instance = Opaque(cls.node.name, cls=cls)
+    instance.never_none = True
+    init, fields = m.world.class_member(cls, "__init__"), fields_of(m, cls)
+    if isinstance(init, Function) and (fields is None or init.owner is cls):
+        call(m, init, [instance, *args], kwargs)
+        return instance
+    if fields is None or len(args) > len(fields) or (args and foreign - {"NamedTuple"}):
+        raise Unmodelled
+    given = dict(zip(fields, args, strict=False)) | kwargs
+    for name, (node, owner) in fields.items():
+        if name not in given and node.value is not None and "**" not in given:
+            default = node.value
+            if isinstance(default, ast.Call) and name_of(default.func) == "field":
+                default = next((k.value for k in default.keywords if k.arg == "default"), default)
+            given[name] = m.world.evaluate(default, owner.source)
+    for name, value in given.items():
+        set_attribute(m, instance, name, value)
+    if "NamedTuple" in foreign and given.keys() == fields.keys():
+        instance.children["fields"] = list(fields)
+    if isinstance(after := m.world.class_member(cls, "__post_init__"), Function):
+        call(m, after, [instance], {})
+    decorated.check_construction(m, cls, instance)
+    return instance
+
+
+def unknown_instance(m: Machine, cls: Class) -> Opaque:
+    """`self` at some time after construction. It has what only `__init__` assigns."""
+    instance = Opaque("self", cls=cls)
+    instance.never_none = True
+    fields, facts = m.world.values.get((cls, "self")) or m.world.values.setdefault(
+        (cls, "self"), _initial_fields(m, cls)
+    )
+    instance.children.update(fields)
+    m.assumed += facts
+    return instance
+
+
+def _initial_fields(outer: Machine, cls: Class) -> tuple[dict[str, Any], list[Any]]:
+    from shapecheck.static.interpreter.calls import run, unknown_arguments
+
+    m = Machine(outer.world)
+    m.silent, m.limit = True, 6000
+    init = m.world.class_member(cls, "__init__")
+    instance = Opaque("self", cls=cls)
+    instance.never_none = instance.is_input = True
+    if not isinstance(init, Function) or not init.positional:
+        return {}, []
+    try:
+        run(m, init, unknown_arguments(m, init) | {init.positional[0]: instance})
+    except (Dead, Exhausted):
+        return {}, []
+    changed = frozenset().union(*[c.source.stored_attributes for c in m.world.ancestry(cls)[0]])
+    fields = {name: _lasting(m.get((instance, name))) for name in instance.written if name not in changed}
+    return {name: value for name, value in fields.items() if value is not None}, [((), part) for part in m.path]
+
+
+def _lasting(value: Any) -> Any:
+    """An attribute's value, unless it is a placeholder or a container that other code may fill in."""
+    options = [option for _, option in alternatives(value)]
+    if isinstance(value, Tensor):
+        return value.fresh()
+    if any(
+        option is ABSENT or isinstance(option, Box) or (isinstance(option, Tensor) and option.values)
+        for option in options
+    ):
+        return None
+    if not isinstance(value, Choice) and (value is None or (isinstance(value, int | float | str) and not value)):
+        return None
+    return value

@@ -1,0 +1,80 @@
+"""What the interpreter notes for the verdicts."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shapecheck.core.rules import Finding, Rule
+from shapecheck.static.interpreter.state import Assumption
+from shapecheck.static.symbolic.terms import Bool, Int, Term
+
+
+class Site(NamedTuple):
+    path: Path
+    line: int
+    column: int
+    last_line: int
+    function: str
+
+
+class Branch(NamedTuple):
+    condition: Term
+    test: ast.expr
+    site: Site
+    path: tuple[Term, ...]
+
+
+class Cut(NamedTuple):
+    """`x[:bound]`, by which the code says that x may be longer."""
+
+    size: Int
+    bound: Int
+    path: tuple[Term, ...]
+
+
+# Turns a symbolic value into the concrete one of a counterexample.
+Concrete = Callable[[Any], Any]
+
+
+@dataclass(eq=False)
+class Obligation:
+    """A condition that must hold at a site, on a `path`, wherever the contract's own `guard` applies it.
+
+    `confirm` runs the rule on a counterexample, and gives its finding if it really is broken. `values` are the
+    arguments of the call, and `siblings` its other obligations, which a counterexample meets where it can.
+    One that is not `counted` matters only if it is violated. `given` says that no argument is None, and
+    `on_placeholder` that the rule fails on one that is None only on some paths.
+    """
+
+    rule: Rule
+    condition: Bool
+    guard: Bool
+    path: tuple[Term, ...]
+    assumed: tuple[Assumption, ...]
+    sites: tuple[Site, ...]
+    values: dict[str, Any]
+    confirm: Callable[[Concrete], Finding | None]
+    op: str = ""
+    siblings: "list[Obligation]" = field(default_factory=list)
+    counted: bool = True
+    is_relation: bool = True
+    is_kernel: bool = False
+    only_always: bool = False
+    in_graph: bool = False
+    given: tuple[Bool, ...] = ()
+    on_placeholder: bool = False
+
+
+@dataclass
+class Records:
+    """`unchecked` holds the sites, the rule and the reason for what could not even be stated."""
+
+    obligations: list[Obligation] = field(default_factory=list)
+    warnings: list[tuple[tuple[Site, ...], Finding, dict[str, Any]]] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+    cuts: list[Cut] = field(default_factory=list)
+    calls: dict[Site, str] = field(default_factory=dict)
+    unchecked: list[tuple[tuple[Site, ...], str, str]] = field(default_factory=list)
+    entered: set[ast.AST] = field(default_factory=set)

@@ -1,0 +1,247 @@
+"""The interpreter's memory and path. Branches run one after the other, and merge where they join."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.terms import Bool, Term
+from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Opaque, merge
+
+Key = tuple[Any, str]
+# A condition, after the path on which it is assumed.
+Assumption = tuple[tuple[Term, ...], Bool]
+
+
+class Dead(Exception):
+    """This path goes no further: it raised, returned or left a loop."""
+
+
+class Mark(NamedTuple):
+    trail: int
+    path: tuple[Term, ...]
+    known: dict[Term, Any]
+
+
+class Exit(NamedTuple):
+    """One way of reaching a join: the conditions since the fork, what was written since, and a value."""
+
+    conditions: tuple[Term, ...]
+    writes: dict[Key, Any]
+    value: Any
+
+
+class State:
+    """`path` holds the conditions of the branches taken. `assumed` holds what must be true for the code to work."""
+
+    def __init__(self, shared: dict[Key, Any]) -> None:
+        self.memory: dict[Key, Any] = {}
+        self.shared = shared
+        self.trail: list[tuple[Key, Any]] = []
+        self.path: tuple[Term, ...] = ()
+        self.known: dict[Term, Any] = {}
+        self.open: tuple[object, set[Term]] = None, set()
+        self.assumed: list[Assumption] = []
+        self.in_contract: int | None = None
+
+    def get(self, key: Key) -> Any:
+        value = self.memory.get(key, ABSENT)
+        return self.settle(self.shared.get(key, ABSENT) if value is ABSENT else value)
+
+    def put(self, key: Key, value: Any) -> None:
+        self.trail.append((key, self.memory.get(key, ABSENT)))
+        self.memory[key] = value
+
+    def settle(self, value: Any) -> Any:
+        """A value without the alternatives that the path rules out."""
+        while type(value) is Choice and (truth := self.decide(value.condition)) is not None:
+            value = value.yes if truth else value.no
+        while type(value) is Term and value.op == "branch" and (truth := self.decide(value.args[0])) is not None:
+            value = value.args[1 if truth else 2]
+        return value
+
+    def decide(self, condition: Bool, depth: int = 6) -> bool | None:
+        """What the path says about a condition, as far as that shows without a solver."""
+        if isinstance(condition, bool):
+            return condition
+        if condition in self.known:
+            return bool(self.known[condition])
+        if self.open[0] is not self.known:
+            self.open = self.known, set()
+        if condition in self.open[1]:
+            return None
+        truth = self._derive(condition, depth)
+        if truth is None:
+            self.open[1].add(condition)
+        return truth
+
+    def _derive(self, condition: Term, depth: int) -> bool | None:
+        op, args = condition.op, condition.args
+        if op == "not":
+            inner = self.decide(args[0], depth)
+            return None if inner is None else not inner
+        if op == "and" and depth:
+            parts = [self.decide(part, depth - 1) for part in args]
+            return False if False in parts else None if None in parts else True
+        if op == "branch" and depth and (truth := self.decide(args[0], depth - 1)) is not None:
+            return self.decide(args[1 if truth else 2], depth - 1)
+        if op == "zero" and (pair := _fixed(condition)) and pair[0] in self.known:
+            return bool(self.known[pair[0]] == pair[1])
+        return None
+
+    def learn(self, condition: Bool) -> None:
+        truth = self.decide(condition)
+        if truth is False:
+            raise Dead
+        if truth or isinstance(condition, bool):
+            return
+        self.known = known = dict(self.known)
+        for part in t.conjuncts(condition):
+            negative = part.op == "not"
+            atom = part.args[0] if negative else part
+            if negative and atom.op == "and":
+                still_open = [inner for inner in atom.args if self.decide(inner) is None]
+                if len(still_open) == 1 and all(self.decide(inner) is not False for inner in atom.args):
+                    self.learn(t.negate(still_open[0]))
+                    known = self.known
+            known[atom] = not negative
+            if not negative and atom.op == "zero" and (pair := _fixed(atom)):
+                known[pair[0]] = pair[1]
+            self.open = None, set()
+
+    def enter(self, condition: Bool) -> None:
+        """Go on only where the condition holds."""
+        if type(condition) is Term and self.decide(condition) is None:
+            self.path += t.conjuncts(condition)
+        self.learn(condition)
+        if type(condition) is Term and condition.has_branch:
+            self.learn(t.without_branches(condition))
+
+    def assume(self, condition: Bool) -> None:
+        if condition is False:
+            raise Dead
+        if condition is not True:
+            self.assumed.append((self.path, condition))
+
+    def mark(self) -> Mark:
+        return Mark(len(self.trail), self.path, self.known)
+
+    def rewind(self, mark: Mark) -> None:
+        for key, old in reversed(self.trail[mark.trail :]):
+            self.memory[key] = old
+        del self.trail[mark.trail :]
+        self.path, self.known = mark.path, mark.known
+
+    def exit(self, mark: Mark, value: Any = None) -> Exit:
+        writes = {key: self.memory[key] for key, _ in self.trail[mark.trail :]}
+        return Exit(self.path[len(mark.path) :], writes, value)
+
+    def join(self, mark: Mark, exits: list[Exit]) -> Any:
+        """Go on from `mark` along any of the exits, which exclude each other."""
+        self.rewind(mark)
+        if not exits:
+            raise Dead
+        *others, last = exits
+        writes, value, shared = dict(last.writes), last.value, list(last.conditions)
+        for other in reversed(others):
+            own = [condition for condition in other.conditions if condition not in shared]
+            # After a plain fork, the first condition alone tells the two sides apart.
+            is_fork = len(exits) == 2 and own and t.negate(own[0]) in last.conditions
+            selector = t.all_of(*(own[:1] if is_fork else own))
+            if not own:
+                selector = t.flag("an exit")
+            for key in {**writes, **other.writes}:
+                before = self.memory.get(key, ABSENT)
+                before = self.shared.get(key, ABSENT) if before is ABSENT else before
+                writes[key] = self._merged(key, selector, other.writes.get(key, before), writes.get(key, before))
+            value = merge(selector, other.value, value, self.in_contract is None)
+            shared = [condition for condition in shared if condition in other.conditions]
+        for key, written in writes.items():
+            self.put(key, written)
+        self.enter(_either([exit.conditions for exit in exits]))
+        return value
+
+    def _merged(self, key: Key, selector: Bool, yes: Any, no: Any) -> Any:
+        is_branch = self.in_contract is None
+        if (yes is ABSENT or no is ABSENT) and not isinstance(key[0], Opaque) and key[1] != "@epoch":
+            return no if yes is ABSENT else yes  # Using what was never assigned would raise.
+        if isinstance(key[0], Box) and isinstance(yes, dict) and isinstance(no, dict) and yes is not no:
+            return {k: merge(selector, yes.get(k, ABSENT), no.get(k, ABSENT), is_branch) for k in {**yes, **no}}
+        return merge(selector, yes, no, is_branch)
+
+    def split(self, condition: Bool, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        if (truth := self.decide(condition)) is not None:
+            return yes() if truth else no()
+        mark, exits = self.mark(), []
+        for side, run in ((condition, yes), (t.negate(condition), no)):
+            try:
+                self.enter(side)
+                value = run()
+                exits.append(self.exit(mark, value))
+            except Dead:
+                pass
+            self.rewind(mark)
+        return self.join(mark, exits)
+
+    def _fork_of(self, choice: Choice) -> Bool:
+        """Inside a contract, a branch of the checked code must stay marked as one."""
+        is_foreign = choice.is_branch and self.in_contract is not None
+        found: Bool = t.pick(choice.condition, True, False, True) if is_foreign else choice.condition
+        return found
+
+    def each(self, value: Any, use: Callable[[Any], Any]) -> Any:
+        """Use each alternative of a value on its own path."""
+        if type(value) is not Choice:
+            return use(value)
+        return self.split(self._fork_of(value), lambda: self.each(value.yes, use), lambda: self.each(value.no, use))
+
+    def each_of(
+        self, values: list[Any], use: Callable[[list[Any]], Any], limit: int = 24, keeps_rest: bool = False
+    ) -> Any:
+        """`each` for several values. Past `limit` combinations, the rest become unknown, or are kept."""
+        values = list(map(self.settle, values))
+        choice = next((value for value in values if type(value) is Choice), None)
+        if choice is None or limit <= 1:
+            return use(
+                [
+                    Opaque("one of many values") if type(value) is Choice and not keeps_rest else value
+                    for value in values
+                ]
+            )
+
+        def side(chosen: Any) -> Callable[[], Any]:
+            return lambda: self.each_of(
+                [chosen if value is choice else value for value in values], use, limit // 2 + limit % 2, keeps_rest
+            )
+
+        return self.split(self._fork_of(choice), side(choice.yes), side(choice.no))
+
+    @contextmanager
+    def tentatively(self) -> Iterator[Mark]:
+        """Whatever happens inside leaves no trace."""
+        mark, assumed = self.mark(), len(self.assumed)
+        try:
+            yield mark
+        except Dead:
+            pass
+        finally:
+            self.rewind(mark)
+            del self.assumed[assumed:]
+
+
+def _fixed(zero: Term) -> tuple[Term, int] | None:
+    """The term and the number, if the condition says that one equals the other."""
+    inner = zero.args[0]
+    if inner.op != "sum":
+        return inner, 0
+    return (inner.args[2], -inner.args[0]) if len(inner.args) == 3 and inner.args[1] == 1 else None
+
+
+def _either(paths: list[tuple[Term, ...]]) -> Bool:
+    """That one of the paths is taken. Paths that cover a fork between them need no condition."""
+    if any(not path for path in paths):
+        return True
+    by_first: dict[Term, list[tuple[Term, ...]]] = {}
+    for path in paths:
+        by_first.setdefault(path[0], []).append(path[1:])
+    return t.any_of(*[t.all_of(first, _either(rest)) for first, rest in by_first.items()])

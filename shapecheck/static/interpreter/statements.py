@@ -1,0 +1,247 @@
+"""Executes statements."""
+
+import ast
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from shapecheck.core.conventions import CAPTURE_CONTEXTS
+from shapecheck.static.index import descendants
+from shapecheck.static.interpreter import calls, containers, loops, objects, operators
+from shapecheck.static.interpreter.definitions import Class, Frame, name_of, summary_of
+from shapecheck.static.interpreter.expressions import condition, evaluate, fork
+from shapecheck.static.interpreter.machine import GRAPH, Machine
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.values import Box, Opaque
+
+_EXPECTING_ERRORS = frozenset({"raises", "assertRaises", "assertRaisesRegex"})
+
+
+def execute(m: Machine, block: list[ast.stmt]) -> None:
+    for node in block:
+        m.at(node)
+        if handler := _HANDLERS.get(type(node)):
+            handler(m, node)
+
+
+def assign(m: Machine, target: ast.expr, value: Any) -> None:
+    if isinstance(target, ast.Name):
+        frame: Frame | None = m.scope
+        if target.id in summary_of(m.scope.function.node).outer:
+            frame = m.scope.parent
+            while frame is not None and (frame, target.id) not in m.memory:
+                frame = frame.parent
+        m.put((frame or m.scope, target.id), value)
+    elif isinstance(target, ast.Attribute):
+        m.each(evaluate(m, target.value), lambda owner: objects.set_attribute(m, owner, target.attr, value))
+    elif isinstance(target, ast.Subscript):
+        parts = [evaluate(m, target.value), evaluate(m, target.slice)]
+        m.at(target)
+        m.each_of(parts, lambda pair: containers.store(m, pair[0], pair[1], value))
+    elif isinstance(target, ast.Tuple | ast.List):
+        star = next((at for at, item in enumerate(target.elts) if isinstance(item, ast.Starred)), None)
+        for item, part in zip(target.elts, containers.unpack(m, value, len(target.elts), star), strict=True):
+            assign(m, item.value if isinstance(item, ast.Starred) else item, part)
+
+
+def _assign(m: Machine, node: ast.Assign | ast.AnnAssign) -> None:
+    if node.value is not None:
+        value = evaluate(m, node.value)
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            assign(m, target, value)
+
+
+def _augment(m: Machine, node: ast.AugAssign) -> None:
+    from shapecheck.static.models import arithmetic, python
+
+    name, old, other = operators.OPERATORS[type(node.op)], evaluate(m, node.target), evaluate(m, node.value)
+    m.at(node)
+
+    def apply(pair: list[Any]) -> Any:
+        if operators.is_array(pair[0]) and name != "matmul":
+            return arithmetic.operate_in_place(m, name, *pair)
+        if isinstance(pair[0], Box):
+            python.method(m, pair[0], {"add": "extend", "or_": "update"}.get(name, name), pair[1:], {})
+            return pair[0]
+        result = operators.binary(m, name, *pair)
+        if isinstance(pair[0], Opaque) and "array" in vars(pair[0]):
+            m.resized(pair[0])
+        return result
+
+    assign(m, node.target, m.each_of([old, other], apply))
+
+
+def _expression(m: Machine, node: ast.Expr) -> None:
+    evaluate(m, node.value)
+
+
+def _if(m: Machine, node: ast.If) -> None:
+    fork(m, node.test, lambda: execute(m, node.body), lambda: execute(m, node.orelse))
+
+
+def _return(m: Machine, node: ast.Return) -> None:
+    leave(m, node, node.value and evaluate(m, node.value))
+
+
+def leave(m: Machine, node: ast.AST, value: Any) -> None:
+    frame = m.frames[-1]
+    if frame.on_return is not None:
+        m.at(node)
+        with m.tentatively():
+            frame.on_return(value)
+    frame.returns.append(m.exit(frame.start, value))
+    raise Dead
+
+
+def _raise(m: Machine, node: ast.Raise) -> None:
+    raise Dead
+
+
+def _assert(m: Machine, node: ast.Assert) -> None:
+    m.enter(t.without_branches(condition(m, node.test)))
+
+
+def _with(m: Machine, node: ast.With | ast.AsyncWith) -> None:
+    captures, names = False, set()
+    for item in node.items:
+        if isinstance(item.context_expr, ast.Call):
+            names.add(name_of(item.context_expr.func))
+            with m.tentatively(), m.changed(silent=True):
+                captures |= getattr(evaluate(m, item.context_expr.func), "dotted", None) in CAPTURE_CONTEXTS
+        manager = evaluate(m, item.context_expr)
+        if item.optional_vars is not None:
+            assign(m, item.optional_vars, m.opaque(manager))
+    before = m.get(GRAPH)
+    if captures:
+        m.put(GRAPH, True)
+    expects_error = bool(names & _EXPECTING_ERRORS)
+    with m.changed(in_graph=m.in_graph or captures, silent=m.silent or expects_error):
+        if expects_error or "suppress" in names:
+            _attempt(m, node.body, [], [[]])
+        else:
+            execute(m, node.body)
+    if captures:
+        m.put(GRAPH, before is True)
+
+
+def _try(m: Machine, node: ast.Try | ast.TryStar) -> None:
+    def handled(handler: ast.ExceptHandler) -> list[ast.stmt]:
+        if handler.name:
+            m.put((m.scope, handler.name), m.opaque())
+        return handler.body
+
+    mark, returns = m.mark(), len(m.frames[-1].returns)
+    try:
+        _attempt(m, node.body, node.orelse, list(map(handled, node.handlers)))
+    except Dead:
+        if node.finalbody:
+            m.rewind(mark)
+            loops.forget(m, loops.written_by(m, lambda: execute(m, node.body)))
+            with contextlib.suppress(Dead):
+                execute(m, node.finalbody)
+        raise
+    finally:
+        if node.finalbody:  # What it writes comes after any return above.
+            changed = loops.written_by(m, lambda: execute(m, node.finalbody))
+            for exit in m.frames[-1].returns[returns:]:
+                exit.writes.update({key: Opaque(key[1]) for key in changed if isinstance(key[0], Opaque | Box)})
+    execute(m, node.finalbody)
+
+
+def _attempt(m: Machine, body: list[ast.stmt], success: list[ast.stmt], handlers: list[list[ast.stmt]]) -> None:
+    """A handler may start anywhere in the body, so it knows nothing that the body writes."""
+    if not handlers:
+        execute(m, body + success)
+        return
+    written = loops.written_by(m, lambda: execute(m, body))
+
+    def handle(rest: list[list[ast.stmt]]) -> None:
+        loops.forget(m, written)
+        m.split(t.flag("this handler") if rest[1:] else True, lambda: execute(m, rest[0]), lambda: handle(rest[1:]))
+
+    # The body raises for some inputs, and nothing says which.
+    used = [m.get((m.scope, node.id)) for s in body for node in descendants(s) if isinstance(node, ast.Name)]
+    raises = m.unknown_flag(*used)
+    m.split(raises, lambda: handle(handlers), lambda: execute(m, body + success))
+
+
+def _match(m: Machine, node: ast.Match) -> None:
+    subject = evaluate(m, node.subject)
+
+    def matches(pattern: ast.pattern) -> Any:
+        if isinstance(pattern, ast.MatchValue):
+            return operators.equal(m, subject, evaluate(m, pattern.value))
+        if isinstance(pattern, ast.MatchSingleton):
+            return operators.equal(m, subject, pattern.value)
+        if isinstance(pattern, ast.MatchOr):
+            return t.any_of(*map(matches, pattern.patterns))
+        whole = isinstance(pattern, ast.MatchAs) and pattern.pattern is None
+        for part in ast.walk(pattern):
+            if name := getattr(part, "name", None) or getattr(part, "rest", None):
+                m.put((m.scope, name), subject if whole else m.opaque(subject))
+        return whole or m.unknown_flag(subject)
+
+    def run(cases: list[ast.match_case]) -> None:
+        if cases:
+            test = t.all_of(matches(cases[0].pattern), condition(m, cases[0].guard) if cases[0].guard else True)
+            m.split(t.without_branches(test), lambda: execute(m, cases[0].body), lambda: run(cases[1:]))
+
+    run(node.cases)
+
+
+def _define(m: Machine, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
+    function = m.scope.function
+    if function.qualname == "<module>":
+        return  # The world knows these.
+    qualname = f"{function.qualname}.{node.name}"
+    value = (
+        Class(node, function.source, qualname, m.scope)
+        if isinstance(node, ast.ClassDef)
+        else calls.define(m, node, qualname)
+    )
+    m.put((m.scope, node.name), value)
+
+
+def _import(m: Machine, node: ast.Import | ast.ImportFrom) -> None:
+    source = m.scope.function.source
+    for name, target in source.imports(node) if m.scope.function.qualname != "<module>" else ():
+        m.put((m.scope, name), m.world.imported(target.dotted, source.roots))
+
+
+def _delete(m: Machine, node: ast.Delete) -> None:
+    for target in node.targets:
+        if isinstance(target, ast.Subscript):
+            m.each(
+                evaluate(m, target.value), lambda held: m.resized(held) if isinstance(held, Opaque) else m.escape(held)
+            )
+        elif isinstance(target, ast.Attribute):
+            assign(m, target, m.opaque())
+
+
+_HANDLERS: dict[type, Callable[[Machine, Any], None]] = {
+    ast.Assign: _assign,
+    ast.AnnAssign: _assign,
+    ast.AugAssign: _augment,
+    ast.Expr: _expression,
+    ast.If: _if,
+    ast.Return: _return,
+    ast.Raise: _raise,
+    ast.Assert: _assert,
+    ast.With: _with,
+    ast.AsyncWith: _with,
+    ast.Try: _try,
+    ast.TryStar: _try,
+    ast.Match: _match,
+    ast.For: loops.for_loop,
+    ast.AsyncFor: loops.for_loop,
+    ast.While: loops.while_loop,
+    ast.Break: loops.jump,
+    ast.Continue: loops.jump,
+    ast.FunctionDef: _define,
+    ast.AsyncFunctionDef: _define,
+    ast.ClassDef: _define,
+    ast.Import: _import,
+    ast.ImportFrom: _import,
+    ast.Delete: _delete,
+}

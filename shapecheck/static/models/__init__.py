@@ -1,0 +1,46 @@
+"""Models of Python's builtins, torch, NumPy and the vocabulary. Whatever has no model is opaque."""
+
+from typing import Any
+
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.models import (
+    arithmetic,
+    creation,
+    indexing,
+    products,
+    python,
+    reductions,
+    shaping,
+    tensors,
+    vocabulary,
+)
+from shapecheck.static.models.registry import FUNCTIONS, METHODS, apply
+from shapecheck.static.symbolic.values import Opaque, Tensor
+
+__all__ = ["arithmetic", "creation", "indexing", "products", "python", "reductions", "shaping", "tensors", "vocabulary"]
+
+_HOMES = {"torch": "torch", "torch.Tensor": "torch", "torch.nn.functional": "torch", "numpy": "numpy"}
+
+
+def call_function(m: Machine, dotted: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if dotted in FUNCTIONS:
+        return apply(m, FUNCTIONS[dotted], args, kwargs)
+    home, _, name = dotted.rpartition(".")
+    if home not in _HOMES or (_HOMES[home], name) not in METHODS or not args:
+        raise Unmodelled
+    library = _HOMES[home]
+    first = m.each(args[0], lambda value: creation.as_array(m, value, library))
+    return apply(m, METHODS[library, name], [first, *args[1:]], kwargs)
+
+
+def call_method(m: Machine, receiver: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if not isinstance(receiver, Tensor):
+        if isinstance(receiver, Opaque) or "*" in kwargs:
+            raise Unmodelled
+        return python.method(m, receiver, name, args, kwargs)
+    model = tensors.model_of(receiver, name)
+    if model is None:
+        return tensors.unmodelled(m, receiver, name, args, kwargs)
+    if receiver.library is None and ("numpy", name) not in METHODS:
+        receiver = receiver.view(library="torch", notes=receiver.notes)
+    return apply(m, model, [receiver, *args], kwargs)

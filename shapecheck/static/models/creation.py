@@ -1,0 +1,241 @@
+"""Making tensors, and what that may cost."""
+
+from typing import Any
+
+from shapecheck.core.dtypes import ITEMSIZE
+from shapecheck.core.rules import Finding
+from shapecheck.core.text import counted, show_bytes
+from shapecheck.packs.allocators import MEMORY_BUDGET
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.models import geometry as g
+from shapecheck.static.models import rules, tensors
+from shapecheck.static.models.registry import function, operation
+from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.solver import Model, parts_of
+from shapecheck.static.symbolic.terms import Int
+from shapecheck.static.symbolic.values import Box, Opaque, Tensor, default_float, mentioned, unknown_shape
+
+LONG_CONTEXT = 131_072
+
+
+def sizes_from(m: Machine, sizes: tuple[Any, ...]) -> g.Shape:
+    """A shape given as several integers, or as one sequence."""
+    if len(sizes) == 1 and not t.is_int(sizes[0]) and not isinstance(sizes[0], Tensor):
+        held = m.contents(sizes[0])
+        if isinstance(held, Seq):
+            return held.items() or held
+        if isinstance(held, Opaque) and not (
+            held.never_none and held.kind is None and held.children.keys() <= {"ratio"}
+        ):
+            return unknown_shape("sizes", held.sources)  # One size, or several.
+        sizes = sizes if isinstance(held, Opaque) else m.items(held)
+    return tuple(map(m.integer, sizes))
+
+
+def _counts_tokens(size: Int) -> bool:
+    """Whether a size grows with the sum or the maximum of some lengths, or with a token field."""
+    parts = t.polynomial(size)
+    atoms = [atom for factors, coefficient in parts.items() if coefficient > 0 for atom in factors]
+    return any(atom.op == "var" and "tokens" in t.symbol_of(atom).tags for atom in atoms) or any(
+        atom.op in ("branch", "ite") and all(_counts_tokens(side) or t.same(side, 0) for side in atom.args[1:])
+        for atom in atoms
+    )
+
+
+def allocated(m: Machine, x: Tensor, is_direct: bool = False) -> Tensor:
+    """Holds a new tensor to the memory budget. One that is allocated directly must not grow quadratically."""
+    if m.silent or m.in_contract is not None or not isinstance(x.shape, tuple) or x.device == "meta":
+        return x
+    item_size = min(ITEMSIZE[name] for name in g.options(x.dtype) or ["bool"])
+    if m.memory_budget is not None:
+        budget, needed = m.memory_budget, t.product(x.shape) * item_size
+
+        def confirm(concrete: Any) -> Finding | None:
+            text = f"a tensor of shape {list(concrete(x.shape))} needs at least {show_bytes(concrete(needed))}, but the budget is {show_bytes(budget)}"
+            return (
+                None
+                if concrete(needed) <= budget
+                else Finding(MEMORY_BUDGET.name, "error", text, ("size",), hint=MEMORY_BUDGET.hint)
+            )
+
+        m.oblige(
+            MEMORY_BUDGET, t.at_most(needed, budget), {"size": x.shape}, confirm, only_always=True, counted=is_direct
+        )
+    if is_direct and sum(map(_counts_tokens, x.shape)) >= 2:
+        tokens = [term for term in parts_of(x.shape) if term.op == "var" and "tokens" in t.symbol_of(term).tags]
+        model = Model(dict.fromkeys(tokens, LONG_CONTEXT))
+        shape = [max(model.value(size), LONG_CONTEXT if _counts_tokens(size) else 1) for size in x.shape]
+        item_size = ITEMSIZE[x.dtype] if isinstance(x.dtype, str) else 2
+        text = (
+            f"two axes of this tensor grow with the number of tokens: at a context of {LONG_CONTEXT}, "
+            f"{shape} takes {show_bytes(t.product(shape) * item_size)} at {counted(item_size, 'byte')} an element"  # type: ignore[arg-type]
+        )
+        finding = Finding(rules.QUADRATIC.name, "warning", text, ("size",), hint=rules.QUADRATIC.hint)
+        m.records.warnings.append((m.sites(), finding, {"size": shape}))
+    return x
+
+
+def _natural(value: Any, library: str) -> Any:
+    if t.is_bool(value) or t.is_int(value):
+        return "bool" if t.is_bool(value) else "int64"
+    if isinstance(value, float):
+        return default_float() if library == "torch" else "float64"
+    return Opaque("a dtype", kind="dtype")
+
+
+def _device(device: Any, library: str) -> Any:
+    """Engines change torch's default device."""
+    if library == "numpy":
+        return "cpu"
+    return (
+        t.memo("default device", lambda: Opaque("the default device", kind="device"))
+        if device is None
+        else tensors.device_from(device)
+    )
+
+
+def _filled(m: Machine, shape: g.Shape, fill: Any, dtype: Any, device: Any, library: str) -> Tensor:
+    for size in shape if isinstance(shape, tuple) else ():
+        if not t.is_int(size) or isinstance(size, int) or size.op == "sum":
+            m.check(t.at_most(0, size), rules.SIZE, "the shape {size} has a negative size", size=shape)
+    is_vector = isinstance(shape, tuple) and len(shape) <= 1 and t.is_int(fill) and g.category(dtype) == "int"
+    values = Seq(t.product(shape), fill) if is_vector else None  # type: ignore[arg-type]
+    return allocated(m, Tensor(shape, dtype, device, True, library, values), is_direct=True)
+
+
+def _register_allocators(name: str, fill: int | None) -> None:
+    def in_torch(
+        m: Machine, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, **options: Any
+    ) -> Tensor:
+        dtype = default_float() if dtype is None else tensors.dtype_from(m, dtype)
+        return _filled(m, sizes_from(m, sizes or (size,)), fill, dtype, _device(device, "torch"), "torch")
+
+    def in_numpy(m: Machine, shape: Any, dtype: Any = "float64") -> Tensor:
+        return _filled(m, sizes_from(m, (shape,)), fill, tensors.dtype_from(m, dtype), "cpu", "numpy")
+
+    def new(m: Machine, x: Tensor, *sizes: Any, size: Any = None, **options: Any) -> Tensor:
+        return _like(m, x, sizes_from(m, sizes or (size,)), fill, options)
+
+    function(f"torch.{name}")(in_torch)
+    operation(f"{name}_like", "torch numpy")(lambda m, x, **options: _like(m, x, None, fill, options))
+    if not name.startswith("rand"):
+        function(f"numpy.{name}")(in_numpy)
+        operation(f"new_{name}")(new)
+
+
+def _like(m: Machine, x: Tensor, shape: g.Shape | None, fill: Any, options: dict[str, Any]) -> Tensor:
+    if "shape" in options or "memory_format" in options:
+        raise Unmodelled
+    like = tensors.converted(m, x, options.get("dtype"), options.get("device"))
+    if shape is not None:
+        return _filled(m, shape, fill, like.dtype, like.device, x.library or "torch")
+    is_vector = t.same(x.rank, 1) and t.is_int(fill) and g.category(like.dtype) == "int"
+    return allocated(m, like.fresh(values=Seq(x.size(0), fill) if is_vector else None))
+
+
+for _name, _fill in {"zeros": 0, "ones": 1, "empty": None, "rand": None, "randn": None}.items():
+    _register_allocators(_name, _fill)
+operation("full_like", "torch numpy")(lambda m, x, fill_value, **options: _like(m, x, None, fill_value, options))
+operation("new_full")(
+    lambda m, x, size, fill_value, **options: _like(m, x, sizes_from(m, (size,)), fill_value, options)
+)
+
+
+def _register(library: str) -> None:
+    @function(f"{library}.full")
+    def full(m: Machine, size: Any, fill_value: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        dtype = _natural(fill_value, library) if dtype is None else tensors.dtype_from(m, dtype)
+        return _filled(m, sizes_from(m, (size,)), fill_value, dtype, _device(device, library), library)
+
+    @function(f"{library}.arange")
+    def arange(m: Machine, *given: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        named = [options[name] for name in ("start", "end", "stop") if name in options]
+        bounds, step = [*given[:2], *named], given[2] if len(given) == 3 else options.get("step", 1)
+        if len(bounds) not in (1, 2) or m.constant(step) <= 0 or any(isinstance(bound, float) for bound in bounds):
+            raise Unmodelled
+        start, stop = map(m.integer, [0, *bounds][-2:])
+        count = t.divide(stop - start + step - 1, step)
+        if library == "torch":
+            m.assume(t.at_most(start, stop))
+        count = count if library == "torch" else t.larger(count, 0)
+        natural = "int64" if all(map(t.is_int, bounds)) else Opaque("a dtype", kind="dtype")
+        dtype = natural if dtype is None else tensors.dtype_from(m, dtype)
+        values = None if g.category(dtype) == "float" else Seq(count, start + t.INDEX * step)
+        return allocated(m, Tensor((count,), dtype, _device(device, library), True, library, values))
+
+    @function(*[f"{library}.{name}" for name in ("tensor", "as_tensor", "array", "asarray")])
+    def from_data(m: Machine, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+        x = as_array(m, data, library)
+        device = "cpu" if library == "numpy" else device
+        return tensors.converted(m, x, dtype, device).view(library=library)
+
+    @function(f"{library}.eye")
+    def eye(m: Machine, n: Any, columns: Any = None, dtype: Any = None, device: Any = None) -> Tensor:
+        dtype = _natural(0.0, library) if dtype is None else tensors.dtype_from(m, dtype)
+        return _filled(
+            m,
+            (m.integer(n), m.integer(n if columns is None else columns)),
+            None,
+            dtype,
+            _device(device, library),
+            library,
+        )
+
+
+_register("torch")
+_register("numpy")
+
+
+@function("torch.randint")
+def randint(
+    m: Machine, *given: Any, size: Any = None, dtype: Any = "int64", device: Any = None, **options: Any
+) -> Tensor:
+    shape = sizes_from(m, given[-1:] if size is None else (size,))
+    return _filled(m, shape, None, tensors.dtype_from(m, dtype), _device(device, "torch"), "torch")
+
+
+@function("torch.linspace")
+def linspace(m: Machine, start: Any, end: Any, steps: Any, dtype: Any = None, device: Any = None) -> Tensor:
+    dtype = default_float() if dtype is None else tensors.dtype_from(m, dtype)
+    return _filled(m, (m.integer(steps),), None, dtype, _device(device, "torch"), "torch")
+
+
+function("torch.from_numpy")(lambda m, array: tensors.converted(m, m.tensor(array), None, "cpu").view(library="torch"))
+function("torch.device")(lambda m, name, *_: tensors.device_from(name))
+function("torch.Size")(lambda m, sizes: m.contents(sizes))
+
+
+def as_array(m: Machine, data: Any, library: str) -> Tensor:
+    """A tensor, or the one that scalars and nested lists make."""
+    held = m.contents(data)
+    if isinstance(held, Tensor) or (isinstance(held, Opaque) and not isinstance(data, Box) and held.kind != "list"):
+        x = m.tensor(held)
+        return x if x.library is not None else x.view(library=library, notes=x.notes)
+    device = _device(None, library)
+    if t.is_int(held) or t.is_bool(held) or isinstance(held, float):
+        return Tensor((), _natural(held, library), device, True, library, Seq(1, held) if t.is_int(held) else None)
+    if isinstance(held, Seq):
+        return Tensor((held.length,), "int64", device, True, library, held)
+    if isinstance(held, Opaque):
+        shape = g.spliced(unknown_shape("a list", mentioned(held)), 0, 1, [m.length(held)])
+        return Tensor(shape, Opaque("a dtype", kind="dtype"), device, True, library, m.sequence(held))
+    items = [m.settle(item) for item in m.items(held)]
+    if not items:
+        return Tensor((0,), _natural(0.0, library), device, True, library)
+    if all(isinstance(item, tuple | Box) for item in items):
+        first = as_array(m, items[0], library)
+        same = all(t.is_int(part) for item in items for part in m.items(item))
+        dtype = "int64" if same else Opaque("a dtype", kind="dtype")
+        return first.fresh(shape=g.spliced(first.shape, 0, 0, [len(items)]), dtype=dtype)
+    if all(isinstance(item, bool | float) for item in items):
+        return Tensor(
+            (len(items),), _natural(max(items, key=lambda item: type(item) is float), library), device, True, library
+        )
+    values = sequences.of(map(m.integer, items))
+    if all(map(t.is_int, items)):
+        return Tensor((len(items),), "int64", device, True, library, values)
+    # Beside a plain number the unknown items are numbers too; alone, they may be lists.
+    shape = (len(items),) if any(map(t.is_int, items)) else g.spliced(unknown_shape("a list"), 0, 1, [len(items)])
+    return Tensor(shape, Opaque("a dtype", kind="dtype"), device, True, library, values)

@@ -1,0 +1,150 @@
+"""Shapes, strides and dtypes, for tensors of known and of unknown rank."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from shapecheck.core.dtypes import ITEMSIZE
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.interpreter.operators import equal
+from shapecheck.static.models import rules
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.terms import INDEX, Bool, Int
+from shapecheck.static.symbolic.values import FLOATS, Opaque, Tensor, mentioned, one_of, unknown_shape
+
+Shape = tuple[Int, ...] | Seq
+
+
+def shape_of(m: Machine, x: Tensor) -> Shape:
+    """A tuple if the rank is known, also through a test on the path."""
+    if isinstance(x.shape, Seq) and isinstance(rank := m.known.get(x.rank, x.rank), int) and 0 <= rank <= 8:  # type: ignore[arg-type]
+        return tuple(map(x.shape.at, range(rank)))
+    return x.shape
+
+
+def dims(m: Machine, x: Tensor) -> tuple[Int, ...]:
+    if not isinstance(shape := shape_of(m, x), tuple):
+        raise Unmodelled
+    return shape
+
+
+def rank(shape: Shape) -> Int:
+    return len(shape) if isinstance(shape, tuple) else shape.length
+
+
+def size(shape: Shape, axis: Int) -> Int:
+    return shape[axis] if isinstance(shape, tuple) else shape.at(axis)  # type: ignore[index]
+
+
+def spliced(shape: Shape, axis: Int, removed: int, new: Sequence[Int]) -> Shape:
+    """A shape with some axes replaced by others."""
+    if isinstance(shape, tuple):
+        return (*shape[:axis], *new, *shape[axis + removed :])  # type: ignore[misc]
+    item = t.pick(t.below(INDEX, axis), shape.item, shape.at(INDEX + removed - len(new)))
+    for offset, value in enumerate(new):
+        item = t.pick(t.equal(INDEX, axis + offset), value, item)
+    return Seq(shape.length + len(new) - removed, item)
+
+
+def axis_of(m: Machine, x: Tensor, dim: Any, extra: int = 0) -> Int:
+    """The position of an axis, which must exist. `extra` counts the axes about to be added."""
+    count, given = rank(shape_of(m, x)) + extra, m.constant(dim)
+    if t.same(count, 0):
+        raise Unmodelled
+    m.check(
+        t.all_of(t.below(given, count), t.at_most(-count, given)),
+        rules.AXIS,
+        "{input} has no axis {dim}",
+        input=x,
+        dim=given,
+    )
+    return given if given >= 0 else count + given
+
+
+def numel(m: Machine, x: Tensor) -> Int:
+    shape = shape_of(m, x)
+    if isinstance(shape, tuple):
+        return t.product(shape)
+    found: Int = t.memo(("numel", shape), lambda: t.variable("numel", low=0, sources=mentioned(shape)))
+    return found
+
+
+def packed(shape: Sequence[Int]) -> tuple[Int, ...]:
+    return tuple(t.product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def strides_of(m: Machine, x: Tensor) -> tuple[Int, ...] | None:
+    shape = shape_of(m, x)
+    return x.strides or (packed(shape) if isinstance(shape, tuple) and x.contiguous is True else None)
+
+
+def restrided(
+    x: Tensor, shape: Shape, strides: Sequence[Int] | None, keeps_order: bool = False, **changes: Any
+) -> Tensor:
+    """A view. Without strides it is contiguous if it `keeps_order` and `x` is, and otherwise may be."""
+    changes = {"values": None, **changes}
+    if strides is None or not isinstance(shape, tuple):
+        return x.view(shape=shape, contiguous=t.any_of(keeps_order and x.contiguous, t.flag("contiguous")), **changes)
+    in_order = [t.any_of(t.equal(n, 1), t.equal(a, b)) for n, a, b in zip(shape, strides, packed(shape), strict=True)]
+    contiguous = t.any_of(t.all_of(*in_order), any(t.same(n, 0) for n in shape))
+    return x.view(shape=shape, contiguous=contiguous, strides=None if contiguous is True else tuple(strides), **changes)
+
+
+def broadcast(m: Machine, left: Tensor, right: Tensor, a: Shape, b: Shape) -> Shape:
+    """The shape that two broadcast to. `a` and `b` may be only the leading axes of the tensors."""
+    if a == b or b == ():
+        return a
+    if a == ():
+        return b
+    if not isinstance(a, tuple) or not isinstance(b, tuple):
+        unknown_rank(m, rules.BROADCAST)
+        return unknown_shape("a result", mentioned(a, b))
+    pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))[::-1]
+    fits = t.all_of(*[t.any_of(t.equal(x, y), t.equal(x, 1), t.equal(y, 1)) for x, y in pairs])
+    m.check(fits, rules.BROADCAST, "{input} and {other} cannot be broadcast together", input=left, other=right)
+    return tuple(x if t.same(y, 1) else y if t.same(x, 1) else t.pick(t.equal(x, 1), y, x) for x, y in pairs)
+
+
+def fits_into(source: Sequence[Int], target: Sequence[Int]) -> Bool:
+    """Whether a shape can be broadcast to another."""
+    pairs = zip(reversed(source), reversed(target), strict=False)
+    return len(source) <= len(target) and t.all_of(*[t.any_of(t.equal(a, b), t.equal(a, 1)) for a, b in pairs])
+
+
+def unknown_rank(m: Machine, rule: Any) -> None:
+    if m.strict and not m.silent and m.in_contract is None:
+        m.records.unchecked.append((m.sites(), rule.name, "the rank of an operand is unknown"))
+
+
+def options(dtype: Any) -> list[str] | None:
+    return [dtype] if isinstance(dtype, str) else dtype.children.get("options") if isinstance(dtype, Opaque) else None
+
+
+def category(dtype: Any) -> str | None:
+    """One of bool, int and float, if that much is known."""
+    found = {"float" if "float" in name else "int" if "int" in name else name for name in options(dtype) or ["?"]}
+    return found.pop() if len(found) == 1 and found <= {"bool", "int", "float"} else None
+
+
+def promoted(m: Machine, a: Any, b: Any, library: str | None) -> Any:
+    if a is b or (isinstance(a, str) and a == b):
+        return a
+    kinds = category(a), category(b)
+    if "bool" in kinds:
+        return b if kinds[0] == "bool" else a
+    if library == "torch" and set(kinds) == {"int", "float"}:
+        return a if kinds[0] == "float" else b
+    if (
+        isinstance(a, str)
+        and isinstance(b, str)
+        and kinds[0] == kinds[1]
+        and a[0] == b[0]
+        and ITEMSIZE[a] != ITEMSIZE[b]
+    ):
+        return max(a, b, key=ITEMSIZE.__getitem__)
+    if kinds == ("float", "float") and isinstance(a, str) and isinstance(b, str) and {a, b} <= set(FLOATS):
+        return "float64" if "float64" in (a, b) else "float32"
+    result = one_of("a dtype", FLOATS) if kinds == ("float", "float") else Opaque("a dtype", kind="dtype")
+    t.symbol_of(result.number).facts.append(t.implies(equal(m, a, b), equal(m, result, a)))
+    return result

@@ -1,0 +1,388 @@
+"""Python's builtins, the methods of its containers, and settings from the environment."""
+
+import math
+from typing import Any
+
+from shapecheck.static.interpreter import containers, objects, operators
+from shapecheck.static.interpreter.definitions import Class, Partial
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.models.registry import function
+from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Ratio, Rows, Tensor, is_constant, merge, number
+
+_TEXT_METHODS = frozenset(
+    "upper lower strip startswith endswith replace removeprefix removesuffix partition rpartition".split()
+)  # noqa: SIM905
+_TYPES = {
+    "int": t.is_int,
+    "bool": t.is_bool,
+    "float": lambda v: isinstance(v, float | Ratio),
+    "str": lambda v: isinstance(v, str),
+}
+
+
+def builtin(*names: str) -> Any:
+    return function(*[f"builtins.{name}" for name in names])
+
+
+@builtin("len")
+def length(m: Machine, value: Any) -> Any:
+    held = m.contents(value)
+    return held.length if isinstance(held, Rows) else m.length(held)
+
+
+def setting(m: Machine, name: Any) -> Opaque:
+    """An environment variable that is set."""
+
+    def make() -> Opaque:
+        value = Opaque(name if isinstance(name, str) else "a setting", kind="setting")
+        value.never_none = True
+        return value
+
+    found: Opaque = t.memo(("setting", name), make)
+    return found
+
+
+@function("os.environ.get", "os.getenv")
+def environment(m: Machine, key: Any, default: Any = None) -> Any:
+    def make() -> t.Term:
+        is_set = t.flag(f"{setting(m, key).name} is set", "legal")
+        t.symbol_of(is_set).tags.add("setting")
+        t.symbol_of(is_set).preferred.append(t.negate(is_set))
+        return is_set
+
+    return merge(t.memo(("is set", key), make), setting(m, key), default, True)
+
+
+@builtin("int")
+@function("operator.index", "numpy.int32", "numpy.int64", "math.trunc")
+def to_int(m: Machine, value: Any) -> Any:
+    if isinstance(value, Opaque) and value.kind == "setting":
+        if "int" not in value.children:
+            value.children["int"] = amount = t.variable(value.name, "legal")
+            t.symbol_of(amount).tags.add("setting")
+            t.symbol_of(amount).usual.append(t.at_most(1, amount))
+        return value.children["int"]
+    if isinstance(value, str | float):
+        try:
+            return int(value)
+        except (ValueError, OverflowError):
+            raise Dead from None
+    if (ratio := _ratio(value)) is not None:
+        return t.pick(t.at_most(0, ratio.top), t.divide(ratio.top, ratio.bottom), -t.divide(-ratio.top, ratio.bottom))
+    return m.integer(value)
+
+
+def _ratio(value: Any) -> Ratio | None:
+    found = value.children.get("ratio") if isinstance(value, Opaque) else value
+    return found if isinstance(found, Ratio) else None
+
+
+def _register_rounding(name: str, sign: int) -> None:
+    @function(f"math.{name}")
+    def model(m: Machine, value: Any) -> Any:
+        if isinstance(value, float) and math.isfinite(value):
+            return getattr(math, name)(value)
+        ratio = _ratio(value)
+        return m.integer(value) if ratio is None else t.divide(ratio.top * sign, ratio.bottom) * sign
+
+
+_register_rounding("floor", 1)
+_register_rounding("ceil", -1)
+builtin("bool")(lambda m, value: m.truth(value))
+builtin("abs")(lambda m, value: t.larger(value, -value) if t.is_int(value) else m.opaque(value))
+builtin("divmod")(lambda m, a, b: (operators.binary(m, "floordiv", a, b), operators.binary(m, "mod", a, b)))
+builtin("slice")(lambda m, a, *rest: containers.Slice(*([a, *rest, None][:3] if rest else [None, a, None])))
+function("math.prod")(lambda m, values: t.product(map(m.integer, m.items(values))))
+function("typing.cast")(lambda m, kind, value: value)
+function("functools.partial")(lambda m, callee, *args, **kwargs: Partial(callee, args, kwargs))
+function("itertools.accumulate")(lambda m, values: sequences.running_sum(m.sequence(values)))
+
+
+@builtin("float")
+def to_float(m: Machine, value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        try:
+            return float(value)
+        except (ValueError, OverflowError):
+            raise Dead from None
+    return value if isinstance(value, Opaque) and value.kind is None else m.opaque(value)
+
+
+def _register_extreme(name: str, largest: bool) -> None:
+    @builtin(name)
+    def model(m: Machine, *given: Any, default: Any = ABSENT) -> Any:
+        items = m.contents(given[0]) if len(given) == 1 else given
+        if isinstance(items, tuple) and items and all(isinstance(item, int | float) for item in items):
+            return max(items) if largest else min(items)
+        values = m.sequence(items)
+        best: Any = sequences.extreme(values, largest)
+        if default is ABSENT:
+            m.assume(t.below(0, values.length))
+        elif t.is_int(default):
+            best = t.pick(t.below(0, values.length), best, default)
+        else:
+            raise Unmodelled
+        return best if _holds_integers(items) else number(best)
+
+
+_register_extreme("max", True)
+_register_extreme("min", False)
+
+
+def _holds_integers(items: Any) -> bool:
+    return isinstance(items, Seq) or (isinstance(items, tuple) and all(map(t.is_int, items)))
+
+
+@builtin("sum")
+def total(m: Machine, values: Any, start: Any = 0) -> Any:
+    result = sequences.total(m.sequence(values)) + m.integer(start)
+    return result if _holds_integers(m.contents(values)) else number(result)
+
+
+def _register_quantifier(name: str, wanted: bool) -> None:
+    @builtin(name)
+    def model(m: Machine, values: Any) -> Any:
+        held = m.contents(values)
+        if isinstance(held, Seq):
+            is_zero = t.equal(held.item, 0)
+            holds = sequences.each(held.length, t.negate(is_zero) if wanted else is_zero)
+        else:
+            holds = t.all_of(*[truth if wanted else t.negate(truth) for truth in map(m.truth, m.items(held))])
+        return holds if wanted else t.negate(holds)
+
+
+_register_quantifier("all", True)
+_register_quantifier("any", False)
+
+
+@builtin("range")
+def to_range(m: Machine, first: Any, stop: Any = ABSENT, step: Any = 1) -> Any:
+    start, end = (0, m.integer(first)) if stop is ABSENT else (m.integer(first), m.integer(stop))
+    stride = m.integer(step)
+    if t.same(stride, 0):
+        raise Dead
+    backwards = isinstance(stride, int) and stride < 0
+    count = -t.divide(end - start, -stride) if backwards else -t.divide(start - end, stride)
+    values = Seq(t.larger(count, 0), start + t.INDEX * stride)
+    return values if values.items() is None else values.items()
+
+
+def _together(m: Machine, iterables: list[Any]) -> Any:
+    found = [containers.rows(m, iterable) for iterable in iterables]
+    if all(isinstance(part, tuple) for part in found):
+        return tuple(zip(*found, strict=False))  # type: ignore[arg-type]
+    lengths = [len(part) if isinstance(part, tuple) else part.length for part in found]
+    shortest = sequences.extreme(sequences.of(dict.fromkeys(lengths)), largest=False)
+    return Rows(
+        shortest, lambda at: tuple(containers.subscript(m, p, at) if isinstance(p, tuple) else p.at(at) for p in found)
+    )
+
+
+builtin("zip")(lambda m, *iterables, strict=False: _together(m, list(iterables)))
+
+
+@builtin("enumerate")
+def enumerated(m: Machine, iterable: Any, start: Any = 0) -> Any:
+    found, first = containers.rows(m, iterable), m.integer(start)
+    if isinstance(found, tuple):
+        return tuple((first + at, item) for at, item in enumerate(found))
+    return Rows(found.length, lambda at: (first + at, found.at(at)))
+
+
+@builtin("reversed")
+def reverse(m: Machine, iterable: Any) -> Any:
+    found = containers.rows(m, iterable)
+    return found[::-1] if isinstance(found, tuple) else Rows(found.length, lambda at: found.at(found.length - 1 - at))
+
+
+@builtin("tuple")
+def to_tuple(m: Machine, iterable: Any = ()) -> Any:
+    held = m.contents(iterable)
+    if isinstance(held, tuple | Seq) or (isinstance(held, Opaque) and held.kind == "list"):
+        return held
+    if isinstance(held, dict | Rows) or operators.is_array(held):
+        found = containers.rows(m, held)
+        return found if isinstance(found, tuple) else m.opaque(held, kind="list")
+    source, copy = m.tensor(held), m.opaque(held, kind="list")
+    values = m.values_of(source)
+    copy.never_none, copy.like = True, lambda: source.fresh(shape=(source.size(0),), values=values, library=None)
+    return copy
+
+
+builtin("list")(lambda m, iterable=(): m.box(m.each(m.contents(iterable), lambda held: to_tuple(m, held))))
+
+
+@builtin("set", "frozenset", "sorted")
+def rearranged(m: Machine, iterable: Any = ()) -> Any:
+    """Enough for `in` and for a loop: which items there are, but not in what order or how often."""
+    items = m.items(iterable)
+    if all(type(item) is int for item in items):
+        return m.box(tuple(sorted(items))) if len(set(items)) == len(items) else m.opaque()
+    if m.in_contract is None:
+        raise Unmodelled
+    return items
+
+
+@builtin("dict")
+def to_dict(m: Machine, table: Any = ABSENT, /, **more: Any) -> Any:
+    held = {} if table is ABSENT else m.contents(table)
+    if not isinstance(held, dict):
+        raise Unmodelled
+    return m.box(held | more, "dict")
+
+
+@function("types.SimpleNamespace")
+def namespace(m: Machine, /, **fields: Any) -> Any:
+    result = Opaque("a namespace", kind="other")
+    result.never_none = True
+    for name, value in fields.items():
+        objects.set_attribute(m, result, name, value)
+    return result
+
+
+@builtin("getattr")
+def get_attribute(m: Machine, value: Any, name: Any, default: Any = ABSENT) -> Any:
+    if not isinstance(name, str):
+        raise Unmodelled
+    if default is not ABSENT and (value is None or not isinstance(value, Opaque | Tensor)):
+        return default if value is None else m.opaque(value)
+    return objects.attribute(m, value, name)
+
+
+@builtin("setattr")
+def set_attribute(m: Machine, target: Any, name: Any, value: Any) -> None:
+    if isinstance(name, str):
+        objects.set_attribute(m, target, name, value)
+    else:
+        m.escape((target, value))
+
+
+@builtin("isinstance")
+def is_instance(m: Machine, value: Any, kinds: Any) -> Any:
+    def test(kind: Any) -> t.Bool:
+        dotted = getattr(kind, "dotted", None) or ""
+        name = dotted.removeprefix("builtins.")
+        library = {"torch.Tensor": "torch", "numpy.ndarray": "numpy"}.get(dotted)
+        if isinstance(kind, tuple) or hasattr(kind, "args"):
+            return t.any_of(*map(test, getattr(kind, "args", kind)))
+        if (
+            isinstance(value, Opaque)
+            and value.cls is not None
+            and value.never_none
+            and kind in m.world.ancestry(value.cls)[0]
+        ):
+            return True
+        is_plain = name in _TYPES or name in ("list", "tuple", "dict") or library or isinstance(kind, Class)
+        if is_plain and isinstance(value, Tensor) and value.library is not None:
+            return value.library == library
+        if is_plain and (value is None or isinstance(value, int | float | str | t.Term | tuple | Seq | Box)):
+            own = value.kind if isinstance(value, Box) else "tuple" if isinstance(value, tuple | Seq) else None
+            return name == own or (name in _TYPES and _TYPES[name](value)) or (name == "int" and t.is_bool(value))
+        found: t.Bool = t.memo(("isinstance", id(value), id(kind)), lambda: (t.flag("isinstance"), value, kind))[0]
+        return t.all_of(found, t.negate(m.is_none(value)))
+
+    return test(kinds)
+
+
+@function("dataclasses.replace", "copy.copy")
+def replaced(m: Machine, value: Any, /, **changes: Any) -> Any:
+    if not isinstance(value, Opaque) or not (value.cls or value.is_input or changes):
+        raise Unmodelled
+    copy = Opaque(value.name, value.sources, value.kind, value.cls)
+    copy.never_none, copy.children = True, value.children
+    for name, held in ({name: m.get((value, name)) for name in value.written} | changes).items():
+        objects.set_attribute(m, copy, name, held)
+    return copy
+
+
+function("shapecheck.Rule")(lambda m, *args, **kwargs: _rule(args, kwargs))
+
+
+def _rule(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    from shapecheck.core.errors import ContractError
+    from shapecheck.core.rules import Rule
+
+    try:
+        texts: Any = [value if isinstance(value, str) else "" for value in args]
+        return Rule(*texts, **{name: value for name, value in kwargs.items() if isinstance(value, str)})  # type: ignore[arg-type]
+    except (ContractError, TypeError):
+        raise Unmodelled from None
+
+
+def method(m: Machine, receiver: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if isinstance(receiver, str) and name in _TEXT_METHODS and not kwargs:
+        if not all(isinstance(part, str) for arg in args for part in (arg if isinstance(arg, tuple) else [arg])):
+            raise Unmodelled
+        try:
+            return getattr(receiver, name)(*args)
+        except (TypeError, ValueError):
+            raise Dead from None
+    if t.is_int(receiver) and name == "item":
+        return receiver
+    if isinstance(receiver, tuple) and name == "numel":
+        return t.product(map(m.integer, receiver))
+    if not isinstance(receiver, Box):
+        raise Unmodelled
+
+    def apply(values: list[Any]) -> Any:
+        held, *given = values
+        try:
+            return (
+                _on_dict(m, receiver, held, name, given, kwargs)
+                if isinstance(held, dict)
+                else _on_list(m, receiver, held, name, given)
+            )
+        except Unmodelled:
+            if name not in ("get", "items", "keys", "values", "index", "count", "copy"):
+                m.escape((receiver, *given))
+            return m.opaque(held, *given)
+
+    return m.each_of([m.contents(receiver), *args], apply)
+
+
+def _on_list(m: Machine, box: Box, held: Any, name: str, args: list[Any]) -> Any:
+    if box.kind != "list":
+        raise Unmodelled
+    if name == "copy" and not args:
+        return m.box(held)
+    if name in ("append", "extend") and len(args) == 1:
+        more = (args[0],) if name == "append" else m.contents(args[0])
+        if isinstance(held, tuple) and isinstance(more, tuple):
+            m.put((box, ""), held + more)
+        elif all(_holds_integers(part) for part in (held, more)):
+            m.put((box, ""), m.sequence(held).join(m.sequence(more)))
+        else:
+            raise Unmodelled
+        return None
+    if name == "insert" and isinstance(held, tuple) and len(args) == 2 and type(args[0]) is int:
+        m.put((box, ""), (*held[: args[0]], args[1], *held[args[0] :]))
+        return None
+    raise Unmodelled
+
+
+def _on_dict(m: Machine, box: Box, held: dict[Any, Any], name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if name == "copy" and not args:
+        return m.box(held, "dict")
+    if name in ("items", "keys", "values") and all(m.present(item) is True for item in held.values()):
+        return tuple(getattr(held, name)())
+    if name == "update" and "**" not in kwargs and all(isinstance(m.contents(more), dict) for more in args):
+        for more in (*map(m.contents, args), kwargs):
+            held = operators.updated(m, held, more)
+        m.put((box, ""), held)
+        return None
+    if name in ("get", "pop", "setdefault") and args and is_constant(args[0]):
+        default = args[1] if len(args) > 1 else None
+        value = m.pure(held.get(args[0], ABSENT), lambda item: default if item is ABSENT else item)
+        if name != "get":
+            m.put(
+                (box, ""),
+                {key: item for key, item in held.items() if key != args[0]}
+                if name == "pop"
+                else held | {args[0]: value},
+            )
+        return value
+    raise Unmodelled

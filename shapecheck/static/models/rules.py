@@ -1,0 +1,21 @@
+"""The rules of plain torch and NumPy operations."""
+
+from shapecheck.core.rules import Rule
+
+BROADCAST = Rule("broadcast-mismatch", "", hint="look for a missing slice, unsqueeze or transpose")
+ASSIGNMENT = Rule("assignment-mismatch", "", hint="slice both sides to the same rows")
+AXIS = Rule("axis-out-of-range", "", hint="count the axes of the tensor at this point")
+INDEX = Rule("index-out-of-range", "", hint="check the index against the size of its axis")
+RESHAPE = Rule("reshape-mismatch", "", hint="the new sizes must multiply to the number of elements")
+VIEW = Rule("view-of-strided", "", hint="use reshape, or call contiguous first")
+JOIN = Rule("concatenation-mismatch", "", hint="the parts must agree on every other axis")
+SPLIT = Rule("split-mismatch", "", hint="the sizes must add up to the axis")
+PRODUCT = Rule("contraction-mismatch", "", hint="transpose or regroup one side so that the summed axes agree")
+DTYPES = Rule("operand-dtypes", "", hint="cast one side")
+SIZE = Rule("negative-size", "", hint="clamp the size at 0")
+QUADRATIC = Rule(
+    "quadratic-allocation",
+    "",
+    "warning",
+    hint="build only the part that the kernel reads, or a fixed tile that it reuses",
+)

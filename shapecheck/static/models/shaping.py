@@ -1,0 +1,394 @@
+"""Operations that rearrange, repeat, join or split tensors."""
+
+import itertools
+from typing import Any
+
+from shapecheck.core.dtypes import ITEMSIZE
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.models import creation, rules
+from shapecheck.static.models import geometry as g
+from shapecheck.static.models.registry import function, operation
+from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.terms import Int
+from shapecheck.static.symbolic.values import Box, Opaque, Rows, Tensor, mentioned
+
+
+def _reshaped(m: Machine, x: Tensor, sizes: tuple[Int, ...], is_view: bool) -> Tensor:
+    count, free = g.numel(m, x), [at for at, size in enumerate(sizes) if t.same(size, -1)]
+    given = t.product(size for size in sizes if not t.same(size, -1))
+    if free:
+        fits = len(free) == 1 and not t.same(given, 0) and t.equal(t.remainder(count, given), 0)
+        shape = tuple(t.divide(count, given) if t.same(size, -1) and fits is not False else size for size in sizes)
+    else:
+        fits, shape = t.equal(count, given), sizes
+    text = "{input} has {elements} elements, which do not fill the shape {shape}"
+    m.check(fits, rules.RESHAPE, text, input=x, shape=sizes, elements=count)
+    if is_view and x.strides is not None:
+        text = "{input} is not laid out in order, and cannot be viewed as {shape}"
+        m.check(_is_viewable(g.dims(m, x), x.strides, shape), rules.VIEW, text, input=x, shape=shape)
+    keeps_values = len(shape) <= 1 and isinstance(x.shape, tuple) and len(x.shape) <= 1
+    contiguous = t.any_of(x.contiguous, t.flag("contiguous"))
+    return x.view(shape=shape, contiguous=contiguous, values=m.values_of(x) if keeps_values else None, epoch=m.epoch(x))
+
+
+def _is_viewable(old: tuple[Int, ...], strides: tuple[Int, ...], new: tuple[Int, ...]) -> t.Bool:
+    """Where memory jumps between two axes, the new shape must also have a border."""
+    borders = [t.product(new[:at]) for at in range(1, len(new))]
+    conditions = []
+    for i, j in itertools.combinations(range(len(old)), 2):
+        neighbours = t.all_of(t.below(1, old[i]), t.below(1, old[j]), *[t.equal(size, 1) for size in old[i + 1 : j]])
+        smooth = t.equal(strides[i], strides[j] * old[j])
+        conditions.append(
+            t.implies(neighbours, t.any_of(smooth, *[t.equal(b, t.product(old[: i + 1])) for b in borders]))
+        )
+    return t.any_of(t.all_of(*conditions), *[t.equal(size, 0) for size in old])
+
+
+def _new_shape(m: Machine, x: Tensor, sizes: tuple[Any, ...], is_view: bool) -> Tensor:
+    shape = creation.sizes_from(m, sizes)
+    if isinstance(shape, tuple):
+        return _reshaped(m, x, shape, is_view)
+    g.unknown_rank(m, rules.RESHAPE)
+    # One of its entries may be -1, unless it is a tensor's own shape.
+    exact = shape.item.op == "at" and "size" in shape.item.args[0].tags if isinstance(shape.item, t.Term) else False
+    return g.restrided(
+        x, shape if exact else sequences.unknown("sizes", shape.length, sources=mentioned(shape)), None, True
+    )
+
+
+@operation("view")
+def view(m: Machine, x: Tensor, *sizes: Any) -> Tensor:
+    if len(sizes) == 1 and isinstance(sizes[0], str | Opaque):
+        same_size = isinstance(x.dtype, str) and ITEMSIZE.get(sizes[0]) == ITEMSIZE[x.dtype]  # type: ignore[arg-type]
+        if not same_size:
+            raise Unmodelled
+        return x.view(dtype=sizes[0], values=None)
+    return _new_shape(m, x, sizes, is_view=True)
+
+
+@operation("reshape", "torch numpy")
+def reshape(m: Machine, x: Tensor, *sizes: Any, shape: Any = None) -> Tensor:
+    return _new_shape(m, x, sizes or (shape,), is_view=False)
+
+
+operation("view_as")(lambda m, x, other: _new_shape(m, x, (g.shape_of(m, m.tensor(other)),), True))
+operation("reshape_as")(lambda m, x, other: _new_shape(m, x, (g.shape_of(m, m.tensor(other)),), False))
+operation("flatten ravel", "numpy")(lambda m, x: _reshaped(m, x, (g.numel(m, x),), False))
+
+
+@operation("flatten")
+def flatten(m: Machine, x: Tensor, start_dim: Any = 0, end_dim: Any = -1) -> Tensor:
+    shape = g.shape_of(m, x)
+    if shape == () or (t.same(start_dim, 0) and t.same(end_dim, -1)):
+        return _reshaped(m, x, (g.numel(m, x),), False)
+    first, last = g.axis_of(m, x, start_dim), g.axis_of(m, x, end_dim)
+    if not isinstance(count := last - first + 1, int):
+        raise Unmodelled
+    m.check(
+        count > 0,
+        rules.AXIS,
+        "{input} cannot be flattened from {start_dim} back to {end_dim}",
+        input=x,
+        start_dim=first,
+        end_dim=last,
+    )
+    merged = t.product(g.size(shape, first + offset) for offset in range(count))
+    return g.restrided(x, g.spliced(shape, first, count, [merged]), None, True)
+
+
+@operation("unflatten")
+def unflatten(m: Machine, x: Tensor, dim: Any, sizes: Any) -> Tensor:
+    shape, axis = g.shape_of(m, x), g.axis_of(m, x, dim)
+    parts = _reshaped(m, x.view(shape=(g.size(shape, axis),)), tuple(map(m.integer, m.items(sizes))), False)
+    return g.restrided(x, g.spliced(shape, axis, 1, g.dims(m, parts)), None, True)
+
+
+@operation("permute")
+def permute(m: Machine, x: Tensor, *order: Any, dims: Any = None) -> Tensor:
+    given = m.items(dims or order[0]) if dims or (order and isinstance(order[0], tuple | Box)) else order
+    text = "{dims} does not name each axis of {input} once"
+    m.check(t.equal(x.rank, len(given)), rules.AXIS, text, input=x, dims=given)
+    x = x if isinstance(x.shape, tuple) else x.view(shape=tuple(map(x.size, range(len(given)))))
+    axes: list[Any] = [g.axis_of(m, x, dim) for dim in given]
+    m.check(len(set(axes)) == len(axes), rules.AXIS, text, input=x, dims=given)
+    strides = g.strides_of(m, x)
+    return g.restrided(x, tuple(map(x.size, axes)), strides and [strides[axis] for axis in axes])
+
+
+@operation("transpose swapaxes swapdims")
+@operation("swapaxes", "numpy")
+def transpose(m: Machine, x: Tensor, dim0: Any, dim1: Any) -> Tensor:
+    a, b = g.axis_of(m, x, dim0), g.axis_of(m, x, dim1)
+
+    def swapped(shape: Any) -> Any:
+        return g.spliced(g.spliced(shape, a, 1, [g.size(shape, b)]), b, 1, [g.size(shape, a)])
+
+    strides = g.strides_of(m, x)
+    return g.restrided(x, swapped(g.shape_of(m, x)), strides and swapped(strides))
+
+
+@operation("transpose", "numpy")
+def numpy_transpose(m: Machine, x: Tensor, *order: Any) -> Tensor:
+    return permute(m, x, *(order or reversed(range(len(g.dims(m, x))))))
+
+
+@operation("t")
+def transposed(m: Machine, x: Tensor) -> Tensor:
+    m.check(t.at_most(x.rank, 2), rules.AXIS, "t() takes at most two axes, not {input}", input=x)
+    return transpose(m, x, 0, -1)
+
+
+@operation("unsqueeze")
+@operation("expand_dims", "numpy")
+def unsqueeze(m: Machine, x: Tensor, dim: Any) -> Tensor:
+    axis, strides = g.axis_of(m, x, dim, extra=1), g.strides_of(m, x)
+    values = m.values_of(x) if x.shape == () else None
+    shape = g.spliced(g.shape_of(m, x), axis, 0, [1])
+    return g.restrided(
+        x, shape, None if strides is None else g.spliced(strides, axis, 0, [1]), True, values=values, epoch=m.epoch(x)
+    )  # type: ignore[arg-type]
+
+
+@operation("squeeze", "torch numpy")
+def squeeze(m: Machine, x: Tensor, dim: Any = None) -> Any:
+    shape = g.shape_of(m, x)
+    listed = range(len(g.dims(m, x))) if dim is None else m.items(dim) if isinstance(dim, tuple | Box) else [dim]
+    axes = [g.axis_of(m, x, each) for each in listed]
+    if len(axes) > 1:
+        axes = sorted(set(axes), reverse=True)  # type: ignore[type-var]
+
+    def drop(current: Tensor, rest: list[Int]) -> Any:
+        if not rest:
+            return current
+        strides = g.strides_of(m, current)
+        thinner = g.restrided(
+            current, g.spliced(current.shape, rest[0], 1, []), strides and g.spliced(strides, rest[0], 1, []), True
+        )  # type: ignore[arg-type]
+        is_one = t.equal(g.size(shape, rest[0]), 1)
+        # Whether an axis of unknown size goes is no branch of the code, and makes no path.
+        if m.decide(is_one) is None and any(symbol.kind != "legal" for symbol in t.inputs(t.symbols(is_one))):
+            raise Unmodelled
+        return m.split(is_one, lambda: drop(thinner, rest[1:]), lambda: drop(current, rest[1:]))
+
+    return drop(x.view(shape=shape, strides=x.strides), axes)
+
+
+@operation("expand")
+@operation("broadcast_to", "torch numpy")
+def expand(m: Machine, x: Tensor, *sizes: Any) -> Tensor:
+    wanted = creation.sizes_from(m, sizes)
+    shape, strides = g.shape_of(m, x), g.strides_of(m, x)
+    if not isinstance(wanted, tuple):
+        raise Unmodelled
+    if not isinstance(shape, tuple):
+        g.unknown_rank(m, rules.BROADCAST)
+        return g.restrided(
+            x, tuple(x.size(at - len(wanted)) if t.same(n, -1) else n for at, n in enumerate(wanted)), None
+        )
+    extra = len(wanted) - len(shape)
+    result = tuple(shape[at - extra] if t.same(n, -1) and at >= extra >= 0 else n for at, n in enumerate(wanted))
+    fits = not any(t.same(n, -1) for n in result) and g.fits_into(shape, result)
+    m.check(fits, rules.BROADCAST, "{input} cannot be expanded to {size}", input=x, size=wanted)
+    steps = [t.pick(t.equal(n, 1), 0, step) for n, step in zip(shape, strides or (), strict=False)]
+    return g.restrided(x, result, None if strides is None else [0] * extra + steps)
+
+
+operation("expand_as")(lambda m, x, other: expand(m, x, g.shape_of(m, m.tensor(other))))
+
+
+@operation("repeat")
+def repeat(m: Machine, x: Tensor, *sizes: Any) -> Tensor:
+    times, shape = creation.sizes_from(m, sizes), g.dims(m, x)
+    if not isinstance(times, tuple):
+        raise Unmodelled
+    m.check(
+        len(times) >= len(shape),
+        rules.AXIS,
+        "{repeats} has fewer entries than {input} has axes",
+        input=x,
+        repeats=times,
+    )
+    padded = (1,) * (len(times) - len(shape)) + shape
+    return creation.allocated(
+        m, x.fresh(shape=tuple(a * b for a, b in zip(padded, times, strict=True)), contiguous=True)
+    )
+
+
+@operation("repeat_interleave")
+@operation("repeat", "numpy")
+def repeat_interleave(m: Machine, x: Tensor, repeats: Any, dim: Any = None, *, output_size: Any = None) -> Tensor:
+    if dim is None:
+        x, dim = _reshaped(m, x, (g.numel(m, x),), False), 0
+    shape, axis = g.shape_of(m, x), g.axis_of(m, x, dim)
+    size = g.size(shape, axis)
+    if t.is_int(repeats) or (isinstance(repeats, Tensor) and repeats.shape == ()):
+        count = size * m.integer(repeats)
+    elif isinstance(repeats, Opaque) and not repeats.used_as_array:  # An integer, or one for each item.
+        count = t.variable("the repeated size", low=0, sources=mentioned(size, repeats))
+    else:
+        each = m.sequence(repeats)
+        fits = t.any_of(t.equal(each.length, size), t.equal(each.length, 1))
+        m.check(
+            fits,
+            rules.BROADCAST,
+            "{repeats} counts do not fit {size} items of {input}",
+            input=x,
+            repeats=each.length,
+            size=size,
+        )
+        count = t.pick(t.equal(each.length, size), sequences.total(each), size * each.at(0))
+    return x.fresh(shape=g.spliced(shape, axis, 1, [count]), contiguous=t.any_of(x.contiguous, t.flag("contiguous")))
+
+
+def _joined(m: Machine, parts: list[Tensor], dim: Any, library: str) -> Tensor:
+    known = [part for part in parts if isinstance(g.shape_of(m, part), tuple) and g.shape_of(m, part) != (0,)]
+    first = (known or parts)[0]
+    axis, shape = g.axis_of(m, first, dim), g.shape_of(m, first)
+    sizes, dtype = [], first.dtype
+    for part in parts:
+        other = g.shape_of(m, part)
+        dtype = g.promoted(m, dtype, part.dtype, library)
+        if other == (0,) and library == "torch":  # torch lets an empty vector stand anywhere.
+            continue
+        if isinstance(shape, tuple) and isinstance(other, tuple):
+            same = [t.equal(a, b) for at, (a, b) in enumerate(zip(shape, other, strict=False)) if at != axis]
+            text = "{tensors} differ on an axis other than {dim}"
+            m.check(t.all_of(len(shape) == len(other), *same), rules.JOIN, text, tensors=(first, part), dim=dim)
+        else:
+            g.unknown_rank(m, rules.JOIN)
+        sizes.append(g.size(other, axis if isinstance(shape, tuple) else g.axis_of(m, part, dim)))
+    values = None
+    if (
+        t.same(axis, 0)
+        and g.category(dtype) != "float"
+        and all(t.same(p.rank, 1) or isinstance(p.shape, Seq) for p in parts)
+    ):
+        values = m.values_of(parts[0])
+        for part in parts[1:]:
+            values = values.join(m.values_of(part))
+    contiguous = t.any_of(t.all_of(*[part.contiguous for part in parts]), t.flag("contiguous"))
+    result = first.fresh(
+        shape=g.spliced(shape, axis, 1, [sum(sizes)]),
+        dtype=dtype,
+        contiguous=contiguous,
+        values=values,
+        library=library,
+    )
+    return creation.allocated(m, result)
+
+
+def _join(library: str, stacks: bool) -> Any:
+    def model(m: Machine, tensors: Any, dim: Any = 0) -> Any:
+        def join(chosen: list[Any]) -> Tensor:
+            parts = [creation.as_array(m, part, library) for part in chosen]
+            if stacks:
+                ranks = [t.equal(part.rank, parts[0].rank) for part in parts]
+                m.check(t.all_of(*ranks), rules.JOIN, "{tensors} differ in rank", tensors=tuple(parts))
+            return _joined(m, [unsqueeze(m, part, dim) for part in parts] if stacks else parts, dim, library)
+
+        if not m.items(tensors):
+            raise Unmodelled
+        return m.each_of(list(m.items(tensors)), join)
+
+    return model
+
+
+function("torch.cat", "torch.concat", "torch.concatenate")(_join("torch", False))
+function("torch.stack")(_join("torch", True))
+function("numpy.concatenate")(_join("numpy", False))
+function("numpy.stack")(_join("numpy", True))
+function("numpy.append")(lambda m, arr, values: _joined(m, [_flat(m, arr), _flat(m, values)], 0, "numpy"))
+
+
+def _flat(m: Machine, value: Any) -> Tensor:
+    array = creation.as_array(m, value, "numpy")
+    return _reshaped(m, array, (g.numel(m, array),), False)
+
+
+def _pieces(m: Machine, x: Tensor, axis: Int, sizes: list[Int]) -> tuple[Tensor, ...]:
+    shape, strides = g.shape_of(m, x), g.strides_of(m, x)
+    return tuple(g.restrided(x, g.spliced(shape, axis, 1, [size]), strides, t.same(axis, 0)) for size in sizes)
+
+
+def _even_pieces(m: Machine, x: Tensor, axis: Int, each: Int) -> Any:
+    """Pieces of one size, but for a shorter last one."""
+    whole = g.size(g.shape_of(m, x), axis)
+    exact = t.divide(whole, each)
+    count = (
+        exact if t.same(exact * each, whole) and not t.same(whole, 0) else t.larger(t.divide(whole + each - 1, each), 1)
+    )
+    if isinstance(count, int) and count <= 64:
+        return _pieces(m, x, axis, [each] * (count - 1) + [whole - each * (count - 1)])
+    return Rows(count, lambda at: _pieces(m, x, axis, [t.smaller(each, whole - each * at)])[0])
+
+
+@operation("split split_with_sizes")
+def split(m: Machine, x: Tensor, split_size: Any = None, dim: Any = 0, *, split_size_or_sections: Any = None) -> Any:
+    given, axis = split_size_or_sections if split_size is None else split_size, g.axis_of(m, x, dim)
+    if t.is_int(given) and not t.same(given, 0):
+        return _even_pieces(m, x, axis, given)
+    sizes, whole = list(map(m.integer, m.items(given))), g.size(g.shape_of(m, x), axis)
+    text = "{split_size} does not add up to axis {dim} of {input}"
+    m.check(t.equal(sum(sizes), whole), rules.SPLIT, text, input=x, split_size=tuple(sizes), dim=dim)
+    return _pieces(m, x, axis, sizes)
+
+
+@operation("chunk")
+def chunk(m: Machine, x: Tensor, chunks: Any, dim: Any = 0) -> Any:
+    axis, count = g.axis_of(m, x, dim), m.integer(chunks)
+    whole = g.size(g.shape_of(m, x), axis)
+    if t.same(whole, 0) or t.same(count, 0):
+        raise Unmodelled
+    exact = t.divide(whole, count)
+    return _even_pieces(m, x, axis, exact if t.same(exact * count, whole) else t.divide(whole + count - 1, count))
+
+
+@operation("unbind")
+def unbind(m: Machine, x: Tensor, dim: Any = 0) -> Any:
+    shape, axis, strides = g.shape_of(m, x), g.axis_of(m, x, dim), g.strides_of(m, x)
+    thinner = strides and g.spliced(strides, axis, 1, [])
+    return Rows(g.size(shape, axis), lambda _: g.restrided(x, g.spliced(shape, axis, 1, []), thinner, t.same(axis, 0)))  # type: ignore[arg-type]
+
+
+@function("torch.nn.functional.pad")
+def pad(m: Machine, input: Any, pad: Any, mode: Any = "constant", value: Any = None) -> Tensor:
+    x, amounts = m.tensor(input), list(map(m.integer, m.items(pad)))
+    fits = len(amounts) % 2 == 0 and t.at_most(len(amounts) // 2, x.rank)
+    m.check(
+        fits,
+        rules.AXIS,
+        "{pad} is not a pair of amounts for each of the last axes of {input}",
+        input=x,
+        pad=tuple(amounts),
+    )
+    return _padded(
+        m, x, list(zip(amounts[::2], amounts[1::2], strict=True)), (value or 0) if mode == "constant" else None
+    )
+
+
+@function("numpy.pad")
+def numpy_pad(m: Machine, array: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
+    x = creation.as_array(m, array, "numpy")
+    amounts = (pad_width, pad_width) if t.is_int(pad_width) else m.items(pad_width)
+    if len(amounts) != 2:
+        raise Unmodelled
+    pair = m.integer(amounts[0]), m.integer(amounts[1])
+    return _padded(m, x, [pair] * len(g.dims(m, x)), constant_values if mode == "constant" else None)
+
+
+def _padded(m: Machine, x: Tensor, pairs: list[tuple[Int, Int]], fill: Any) -> Tensor:
+    shape, values = g.shape_of(m, x), None
+    for at, (before, after) in enumerate(pairs):
+        axis = g.rank(shape) - 1 - at
+        size = g.size(shape, axis)
+        left = t.at_most(0, size + t.smaller(before, 0) + t.smaller(after, 0))
+        m.check(
+            left, rules.SIZE, "padding by {pad} takes more than there is from {input}", input=x, pad=(before, after)
+        )
+        shape = g.spliced(shape, axis, 1, [size + before + after])
+        if t.same(x.rank, 1) and t.is_int(fill) and g.category(x.dtype) == "int":
+            inside = t.all_of(t.at_most(before, t.INDEX), t.below(t.INDEX, before + size))
+            values = Seq(size + before + after, t.pick(inside, m.values_of(x).at(t.INDEX - before), fill))
+    return x.fresh(shape=shape, contiguous=t.any_of(x.contiguous, t.flag("contiguous")), values=values)

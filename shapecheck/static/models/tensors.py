@@ -1,0 +1,215 @@
+"""A tensor's attributes, casts and moves."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shapecheck.core import dtypes
+from shapecheck.static.interpreter.definitions import Method
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.interpreter.operators import equal
+from shapecheck.static.models import geometry as g
+from shapecheck.static.models.registry import METHODS, operation
+from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.values import ABSENT, Opaque, Tensor, mentioned, number
+
+PROPERTIES = frozenset({"shape", "ndim", "dtype", "device", "T", "mT", "data", "itemsize", "is_cuda", "is_cpu"})
+# Only arrays have these, so using one on an unknown value shows that it is an array.
+_TELLING = "shape ndim dtype device size dim numel to cpu npu cuda view reshape contiguous is_contiguous tolist stride"
+_TELLING += (
+    " unsqueeze squeeze flatten transpose permute expand clone pin_memory numpy astype int long float half bfloat16"
+)
+_TELLING += " cumsum sum max min item copy_ repeat_interleave new_zeros new_empty new_ones new_full chunk detach"
+_TELLING_NAMES = frozenset(_TELLING.split())
+_RESHAPING = frozenset("unsqueeze_ squeeze_ transpose_ t_ resize_ resize_as_ set_ as_strided_ swapaxes_ resize".split())  # noqa: SIM905
+CASTS = {"float": "float32", "half": "float16", "bfloat16": "bfloat16", "double": "float64", "int": "int32"}
+CASTS |= {"long": "int64", "short": "int16", "bool": "bool", "byte": "uint8", "char": "int8"}
+
+
+def is_tensor_attribute(value: Opaque, name: str) -> bool:
+    return value.kind in ("torch", "numpy") or (value.kind is None and name in _TELLING_NAMES)
+
+
+def model_of(x: Tensor, name: str) -> Callable[..., Any] | None:
+    if x.library is not None:
+        return METHODS.get((x.library, name))
+    as_torch, as_numpy = METHODS.get(("torch", name)), METHODS.get(("numpy", name))
+    return None if as_torch and as_numpy and as_torch is not as_numpy else as_torch or as_numpy
+
+
+def attribute(m: Machine, x: Tensor, name: str) -> Any:
+    if name == "shape":
+        return g.shape_of(m, x)
+    if name in ("ndim", "dtype", "device", "data"):
+        return {"ndim": g.rank(g.shape_of(m, x)), "dtype": x.dtype, "device": x.device, "data": x}[name]
+    if name == "size" and x.library == "numpy":
+        return g.numel(m, x)
+    if (
+        name in ("size", "max", "min", "sum") and x.library is None and not m.calling
+    ):  # Any object may have such a field.
+        return x.notes.setdefault(("attribute", name), m.opaque(x))
+    if name == "itemsize":
+        return item_size(m, x.dtype)
+    if name == "is_cpu":
+        return is_on_host(m, x)
+    if name in ("T", "mT") and isinstance(shape := g.shape_of(m, x), tuple) and len(shape) >= 2:
+        order = [*range(len(shape) - 2), -1, -2] if name == "mT" else list(reversed(range(len(shape))))
+        return METHODS["torch", "permute"](m, x, tuple(order))
+    if name in PROPERTIES or name in ("requires_grad", "grad", "values", "indices", "nbytes", "real", "is_meta"):
+        return x.notes.setdefault(("attribute", name), m.opaque(x))
+    return Method(x, name)
+
+
+def item_size(m: Machine, dtype: Any) -> Any:
+    def size(option: Any) -> Any:
+        if isinstance(option, str) and option in dtypes.ITEMSIZE:
+            return dtypes.ITEMSIZE[option]
+        result: Any = t.memo(("itemsize", option), lambda: t.variable("itemsize", low=1))
+        for name in g.options(option) or ("float16", "bfloat16", "float32", "int8", "float8_e4m3fn"):
+            result = t.pick(equal(m, option, name), dtypes.ITEMSIZE[name], result)
+        return result
+
+    return m.pure(dtype, size)
+
+
+def is_on_host(m: Machine, x: Tensor) -> Any:
+    return m.pure(x.device, lambda device: device == "cpu" if isinstance(device, str) else equal(m, device, "cpu"))
+
+
+def unmodelled(m: Machine, x: Tensor, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    """A method without a model. One that works in place keeps the shape, but for a few."""
+    if name in _RESHAPING or (x.library is None and name in ("append", "extend", "insert", "pop", "remove", "clear")):
+        changed = Opaque("a tensor changed in place", mentioned(x), x.library)
+        for key, held in list(m.memory.items()):
+            if held is not ABSENT and isinstance(held, Tensor | Opaque) and x in (held, vars(held).get("array")):
+                m.put(key, changed)
+        return changed
+    if name.endswith("_") and not name.startswith("_"):
+        m.overwrite(x)
+        return x
+    raise Unmodelled
+
+
+@operation("size")
+def size(m: Machine, x: Tensor, dim: Any = None) -> Any:
+    shape = g.shape_of(m, x)
+    return shape if dim is None else g.size(shape, g.axis_of(m, x, dim))
+
+
+@operation("dim ndimension")
+def dim(m: Machine, x: Tensor) -> Any:
+    return g.rank(g.shape_of(m, x))
+
+
+operation("numel nelement")(g.numel)
+operation("element_size")(lambda m, x: item_size(m, x.dtype))
+operation("is_contiguous")(lambda m, x: x.contiguous)
+operation("detach pin_memory requires_grad_")(lambda m, x, *_: x)
+
+
+@operation("stride")
+def stride(m: Machine, x: Tensor, dim: Any = None) -> Any:
+    shape, strides = g.shape_of(m, x), g.strides_of(m, x)
+    if strides is not None:
+        return strides if dim is None else strides[g.axis_of(m, x, dim)]  # type: ignore[index]
+    unknown = x.notes.setdefault("strides", sequences.unknown("stride", g.rank(shape)))
+    if dim is None:
+        return unknown
+    return t.pick(t.all_of(x.contiguous, m.constant(dim) == -1), 1, unknown.at(g.axis_of(m, x, dim)))
+
+
+@operation("item", "torch numpy")
+def item(m: Machine, x: Tensor) -> Any:
+    value = m.values_of(x).at(0)
+    return value if g.category(x.dtype) == "int" else number(value) if g.category(x.dtype) is None else m.opaque(x)
+
+
+@operation("tolist", "torch numpy")
+def tolist(m: Machine, x: Tensor) -> Any:
+    shape = g.shape_of(m, x)
+    if shape == ():
+        return item(m, x)
+    if g.category(x.dtype) == "int" and t.same(g.rank(shape), 1):
+        return m.box(m.values_of(x))
+    # It may hold floats or lists, so each item is opaque.
+    listed = Opaque("a list", mentioned(x), "list")
+    flat = g.category(x.dtype) != "float" and (not isinstance(shape, tuple) or len(shape) == 1)
+    listed.never_none, values = True, m.values_of(x) if flat else None
+    listed.like = lambda: x.fresh(shape=(x.size(0),), values=values, library=None)
+    return m.box(listed)
+
+
+def copied(m: Machine, x: Tensor, **changes: Any) -> Tensor:
+    """A tensor with the same contents that shares nothing with `x`."""
+    return x.fresh(values=_contents(m, x), **changes)
+
+
+def _contents(m: Machine, x: Tensor) -> Any:
+    small = not isinstance(x.shape, tuple) or len(x.shape) <= 1
+    return m.values_of(x) if small and g.category(x.dtype) != "float" else None
+
+
+@operation("clone")
+@operation("copy", "numpy")
+def clone(m: Machine, x: Tensor, memory_format: Any = None) -> Tensor:
+    return copied(m, x, contiguous=t.any_of(x.contiguous, t.flag("contiguous")))
+
+
+@operation("contiguous")
+@operation("ascontiguousarray", "numpy")
+def contiguous(m: Machine, x: Tensor) -> Tensor:
+    return x if x.contiguous is True else x.view(contiguous=True, values=_contents(m, x), epoch=m.epoch(x))
+
+
+def converted(m: Machine, x: Tensor, dtype: Any = None, device: Any = None) -> Tensor:
+    """It may be `x` itself, so it keeps the storage. Only a cast to a wide integer type keeps the values."""
+    keeps = dtype is None or dtype is x.dtype or (isinstance(dtype, str) and dtype in ("int32", "int64"))
+    return x.view(
+        dtype=x.dtype if dtype is None else dtype_from(m, dtype),
+        device=x.device if device is None else device_from(device),
+        contiguous=t.any_of(x.contiguous, t.flag("contiguous")),
+        values=_contents(m, x) if keeps else None,
+        epoch=m.epoch(x),
+    )
+
+
+def dtype_from(m: Machine, given: Any) -> Any:
+    name = {"builtins.int": "int64", "builtins.float": "float64", "builtins.bool": "bool"}.get(
+        getattr(given, "dotted", ""), given
+    )
+    if isinstance(name, str):
+        name = dtypes.ALIASES.get(name, name)
+        return name if name in dtypes.ITEMSIZE else Opaque("a dtype", kind="dtype")
+    return given if isinstance(given, Opaque) else Opaque("a dtype", kind="dtype")
+
+
+def device_from(given: Any) -> Any:
+    if isinstance(given, str):
+        return "cpu" if given.startswith("cpu") else given
+    return given if isinstance(given, Opaque) else Opaque("a device", kind="device")
+
+
+@operation("to")
+def to(m: Machine, x: Tensor, *targets: Any, dtype: Any = None, device: Any = None, **options: Any) -> Tensor:
+    if "memory_format" in options or "other" in options:
+        raise Unmodelled
+    for target in targets:
+        kind = getattr(target, "kind", None)
+        if isinstance(target, Tensor) or kind == "torch":
+            dtype, device = m.tensor(target).dtype, m.tensor(target).device
+        elif kind == "dtype" or (isinstance(target, str) and target in dtypes.ITEMSIZE):
+            dtype = target
+        elif kind == "device" or isinstance(target, str) or t.is_int(target):
+            device = target
+        elif isinstance(target, Opaque):  # A dtype, a device or a tensor.
+            dtype, device = dtype or Opaque("a dtype", kind="dtype"), device or Opaque("a device", kind="device")
+    return converted(m, x, dtype, device)
+
+
+for _name, _dtype in CASTS.items():
+    operation(_name)(lambda m, x, _dtype=_dtype: converted(m, x, _dtype))
+for _name in ("cpu", "cuda", "npu"):
+    operation(_name)(lambda m, x, *_, _device=_name, **options: converted(m, x, None, _device))
+operation("type_as")(lambda m, x, other: converted(m, x, m.tensor(other).dtype, m.tensor(other).device))
+operation("astype", "numpy")(lambda m, x, dtype, **options: converted(m, x, dtype))
+operation("numpy")(lambda m, x: converted(m, x, None, "cpu").view(library="numpy"))

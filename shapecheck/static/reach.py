@@ -1,0 +1,114 @@
+"""Which functions can lead to a check, judged by the names that they mention. The others need no interpreting."""
+
+import ast
+import re
+from collections.abc import Iterable
+
+from shapecheck.core.conventions import CONVENTIONS, TOKEN_FIELDS
+from shapecheck.static.index import Import, Index, Source, SourceError, statements, targets_of
+from shapecheck.static.interpreter.definitions import name_of, summary_of
+
+ALLOCATORS = frozenset(
+    {"zeros", "ones", "empty", "full", "rand", "randn", "new_zeros", "new_ones", "new_empty", "new_full"}
+)
+
+
+class Reach:
+    """`kernels` are the last parts of the names that have contracts."""
+
+    def __init__(self, index: Index, kernels: Iterable[str], has_budget: bool) -> None:
+        self.index, self.kernels, self.has_budget = index, frozenset(kernels), has_budget
+        self._pattern = re.compile("|".join(map(re.escape, sorted({*self.kernels, "shapecheck"}))))
+        self._own: dict[Source, frozenset[str]] = {}
+        self._all: dict[Source, frozenset[str]] = {}
+
+    def leads_to_check(self, source: Source, node: ast.AST) -> bool:
+        return getattr(node, "name", None) in self.names(source) or not self.names(source).isdisjoint(
+            summary_of(node).names
+        )
+
+    def is_entry(self, source: Source, node: ast.AST) -> bool:
+        if self.leads_to_check(source, node) or any(
+            getattr(node, "name", "") == c.method and c.promise for c in CONVENTIONS
+        ):
+            return True
+        found = summary_of(node)
+        counts_tokens = not found.called.isdisjoint({"sum", "max"}) or not found.names.isdisjoint(TOKEN_FIELDS)
+        return (counts_tokens or self.has_budget) and not found.called.isdisjoint(self._allocating(source))
+
+    def _allocating(self, source: Source) -> frozenset[str]:
+        if "allocating" not in vars(source):
+            vars(source)["allocating"] = _closed(source, ALLOCATORS | {"arange", "eye"})
+        found: frozenset[str] = vars(source)["allocating"]
+        return found
+
+    def names(self, source: Source) -> frozenset[str]:
+        """The names in a module that stand for a check, also through a module that it imports."""
+        if source not in self._all:
+            imported = {name for module in self._imported(source, 3) for name in self._own_names(module)}
+            seeds = self._own_names(source) | {name for name in imported - self.kernels if name in source.text}
+            self._all[source] = _closed(source, seeds) if seeds - self._own_names(source) else seeds
+        return self._all[source]
+
+    def _own_names(self, source: Source) -> frozenset[str]:
+        if source not in self._own:
+            try:
+                found = set(self._pattern.findall(source.text))
+                if "shapecheck" in found:
+                    found |= _decorated(source)
+                found.discard("shapecheck")
+                found |= {kernel for kernel in self.kernels if kernel in source.text} if found else set()
+                self._own[source] = _closed(source, found) if found else frozenset()
+            except SourceError:
+                self._own[source] = frozenset()
+        return self._own[source]
+
+    def _imported(self, source: Source, depth: int) -> set[Source]:
+        """The modules that a module imports from, and those behind a package's `__init__.py`."""
+        found = set()
+        try:
+            nodes = [n for n in statements(source.tree.body, True) if isinstance(n, ast.Import | ast.ImportFrom)]
+        except SourceError:
+            return set()
+        for node in nodes:
+            whole = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+            for dotted in whole or [target.dotted for _, target in source.imports(node)]:
+                for name in (dotted, dotted.rpartition(".")[0]):
+                    module = self.index.find(name, source.roots) if name else None
+                    if isinstance(module, Source):
+                        found.add(module)
+                        break
+        packages = [module for module in found if module.path.stem == "__init__" and module is not source]
+        return found.union(*[self._imported(package, depth - 1) for package in packages if depth > 1])
+
+
+def _decorated(source: Source) -> set[str]:
+    """Functions and classes under `@contract`, by any alias."""
+    aliases = {"contract"} | {n for n, found in source.bindings.items() if Import("shapecheck.contract") in found}
+    definitions = [node for node in statements(source.tree.body, True) if hasattr(node, "decorator_list")]
+    return {
+        vars(node)["name"]
+        for node in definitions
+        if any(name_of(d.func if isinstance(d, ast.Call) else d) in aliases for d in vars(node)["decorator_list"])
+    }
+
+
+def _closed(source: Source, seeds: Iterable[str]) -> frozenset[str]:
+    """The seeds, their aliases, and the functions and classes of the module that use any of these."""
+    names = set(seeds)
+    uses = [
+        (owner.name if owner and node.name in ("__init__", "__post_init__") else node.name, summary_of(node).names)
+        for _, node, owner in source.functions
+    ]
+    for node in statements(source.tree.body, True):
+        if isinstance(node, ast.ImportFrom):
+            uses += [(alias.asname, frozenset([alias.name])) for alias in node.names if alias.asname]
+        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
+            value = node.value
+            if isinstance(value, ast.Call) and name_of(value.func) == "partial" and value.args:
+                value = value.args[0]
+            if isinstance(value, ast.Name | ast.Attribute):
+                uses += [(name_of(target), frozenset([name_of(value)])) for target in targets_of(node)]
+    while more := {name for name, used in uses if name not in names and not names.isdisjoint(used)}:
+        names |= more
+    return frozenset(names - {""})

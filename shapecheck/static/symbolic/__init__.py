@@ -1,0 +1,1 @@
+"""Symbolic integers, conditions and values, and the solver that judges them."""

@@ -1,0 +1,436 @@
+"""Integer and Boolean terms. Equal terms are one object, and Python's own ints and bools are the constants."""
+
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
+
+# An unknown input could be anything. Any value of a legal one really occurs. A derived one follows from its facts.
+Kind = Literal["unknown", "legal", "derived"]
+MAX_PRODUCT = 64
+FIRST_CODE = 10**15
+
+
+class Symbol:
+    """A variable, or an array of integers.
+
+    `facts` always hold; each of `every` is (guard, length, body over INDEX). `usual` holds in a counterexample,
+    `preferred` where it can, and `in_graph` during capture. `sources` are the symbols that this one was computed from.
+    """
+
+    __slots__ = ("every", "facts", "id", "in_graph", "is_bool", "kind", "name", "preferred", "sources", "tags", "usual")
+
+    def __init__(self, name: str, kind: Kind, is_bool: bool = False, sources: Iterable["Symbol"] = ()) -> None:
+        self.name, self.kind, self.is_bool, self.id = name, kind, is_bool, next(_table.ids)
+        self.sources = frozenset(sources)
+        self.facts: list[Bool] = []
+        self.every: list[tuple[Bool, Int, Bool]] = []
+        self.usual: list[Bool] = []
+        self.preferred: list[Bool] = []
+        self.in_graph: list[Bool] = []
+        self.tags: set[str] = set()
+
+
+class Term:
+    __slots__ = ("args", "has_branch", "id", "is_bool", "is_linear", "leaves", "op", "symbols")
+
+    def __init__(self, op: str, args: tuple[Any, ...], is_bool: bool) -> None:
+        self.op, self.args, self.is_bool, self.id = op, args, is_bool, next(_table.ids)
+        parts = [arg for arg in args if type(arg) is Term]
+        own = (args[0],) if op in ("var", "at") else ()
+        self.symbols: frozenset[Symbol] = frozenset(own).union(*[part.symbols for part in parts])
+        self.leaves: frozenset[Term] = frozenset((self,) if own else ()).union(*[part.leaves for part in parts])
+        multiplies = op == "product" or (op == "div" and type(args[1]) is Term)
+        self.is_linear: bool = not multiplies and all([part.is_linear for part in parts])  # noqa: C419
+        self.has_branch: bool = op == "branch" or any(part.has_branch for part in parts)
+
+    def __add__(self, other: "Int") -> "Int":
+        return add(self, other)
+
+    def __sub__(self, other: "Int") -> "Int":
+        return add(self, other, -1)
+
+    def __rsub__(self, other: "Int") -> "Int":
+        return add(other, self, -1)
+
+    def __mul__(self, other: "Int") -> "Int":
+        return multiply(self, other)
+
+    def __neg__(self) -> "Int":
+        return multiply(self, -1)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        return str(self.args[0].name) if self.op == "var" else f"{self.op}{self.args}"
+
+
+Int = int | Term
+Bool = bool | Term
+
+
+# Sets of terms have no repeatable order. Wherever order matters, sort them by this.
+by_age = operator.attrgetter("id")
+
+
+class _Table:
+    def __init__(self) -> None:
+        self.ids = itertools.count(10)
+        self.terms: dict[Any, Term] = {}
+        self.memo: dict[Any, Any] = {}
+
+
+_table = _Table()
+# The position in the body of a quantified fact, or in the element of a sequence.
+INDEX = Term("var", (Symbol("index", "derived"),), False)
+
+
+def reset() -> None:
+    """Forget every term, so that one file's verdicts do not depend on the files before it."""
+    _table.ids, _table.terms, _table.memo = itertools.count(100), {}, {}
+
+
+def memo(key: Any, make: Callable[[], Any]) -> Any:
+    if key not in _table.memo:
+        _table.memo[key] = make()
+    return _table.memo[key]
+
+
+def _make(op: str, args: tuple[Any, ...], is_bool: bool = False) -> Term:
+    key = (op, is_bool, args)
+    term = _table.terms.get(key)
+    if term is None:
+        term = _table.terms[key] = Term(op, args, is_bool)
+    return term
+
+
+def variable(name: str, kind: Kind = "unknown", low: int | None = None, sources: Iterable[Symbol] = ()) -> Term:
+    term = _make("var", (Symbol(name, kind, sources=sources),))
+    if low is not None:
+        symbol_of(term).facts.append(at_most(low, term))
+    return term
+
+
+def flag(name: str, kind: Kind = "unknown", sources: Iterable[Symbol] = ()) -> Term:
+    return _make("var", (Symbol(name, kind, True, sources),), True)
+
+
+def element(array: Symbol, index: Int) -> Term:
+    return _make("at", (array, index))
+
+
+def symbol_of(term: Term) -> Symbol:
+    symbol: Symbol = term.args[0]
+    return symbol
+
+
+def symbols(*terms: Any) -> frozenset[Symbol]:
+    return frozenset().union(*[term.symbols for term in terms if type(term) is Term])
+
+
+def leaves(*terms: Any) -> frozenset[Term]:
+    """The variables and array elements inside."""
+    return frozenset().union(*[term.leaves for term in terms if type(term) is Term])
+
+
+def inputs(found: Iterable[Symbol]) -> set[Symbol]:
+    """These symbols, with each derived one replaced by those that it follows from."""
+    result: set[Symbol] = set()
+    for symbol in found:
+        result |= inputs(symbol.sources) if symbol.kind == "derived" else {symbol}
+    return result
+
+
+def is_int(value: Any) -> bool:
+    return type(value) is int or (type(value) is Term and not value.is_bool)
+
+
+def is_bool(value: Any) -> bool:
+    return type(value) is bool or (type(value) is Term and value.is_bool)
+
+
+def same(a: Any, b: Any) -> bool:
+    return a is b or (type(a) is int and type(b) is int and a == b)
+
+
+_Polynomial = dict[tuple[Term, ...], int]
+
+
+def polynomial(value: Int) -> _Polynomial:
+    """The coefficient of each product of atoms; the constant has the empty product."""
+    if isinstance(value, int):
+        return {(): int(value)} if value else {}
+    if value.op != "sum":
+        return {_factors(value): 1}
+    parts = dict(zip(map(_factors, value.args[2::2]), value.args[1::2], strict=True))
+    return parts | {(): value.args[0]} if value.args[0] else parts
+
+
+def _factors(term: Term) -> tuple[Term, ...]:
+    return term.args if term.op == "product" else (term,)
+
+
+def _from(parts: _Polynomial) -> Int:
+    constant = parts.get((), 0)
+    terms = [(f[0] if len(f) == 1 else _make("product", f), c) for f, c in parts.items() if f and c]
+    if not terms:
+        return constant
+    if len(terms) == 1 and terms[0][1] == 1 and not constant:
+        return terms[0][0]
+    terms.sort(key=lambda pair: pair[0].id)
+    return _make("sum", (constant, *[item for term, c in terms for item in (c, term)]))
+
+
+def add(a: Int, b: Int, times: int = 1) -> Int:
+    if isinstance(a, int) and isinstance(b, int):
+        return a + times * b
+    parts = polynomial(a)
+    for factors, coefficient in polynomial(b).items():
+        parts[factors] = parts.get(factors, 0) + times * coefficient
+    return _from(parts)
+
+
+def multiply(a: Int, b: Int) -> Int:
+    left, right = polynomial(a), polynomial(b)
+    if len(left) * len(right) > MAX_PRODUCT or any(len(factors) > 12 for factors in (*left, *right)):
+        return variable("product", sources=symbols(a, b))
+    parts: _Polynomial = {}
+    for (f, c), (g, d) in itertools.product(left.items(), right.items()):
+        factors = tuple(sorted(f + g, key=by_age))
+        parts[factors] = parts.get(factors, 0) + c * d
+    return _from(parts)
+
+
+def product(values: Iterable[Int]) -> Int:
+    total: Int = 1
+    for value in values:
+        total = total * value
+    return total
+
+
+def _common(products: list[tuple[Term, ...]]) -> list[Term]:
+    common = list(products[0])
+    for factors in products[1:]:
+        rest = list(factors)
+        common = [atom for atom in common if atom in rest and rest.pop(rest.index(atom))]
+    return common
+
+
+def _without(parts: _Polynomial, atoms: list[Term], divisor: int) -> Int:
+    result = {}
+    for factors, coefficient in parts.items():
+        rest = list(factors)
+        for atom in atoms:
+            rest.remove(atom)
+        result[tuple(rest)] = coefficient // divisor
+    return _from(result)
+
+
+def divide(a: Int, b: Int) -> Int:
+    """Floor division. A symbolic divisor is taken to be positive."""
+    if isinstance(b, int) and b <= 0:
+        return divide(-a, -b) if b else variable("division by zero")
+    if isinstance(a, int) and (isinstance(b, int) or a == 0):
+        return a // b if isinstance(b, int) else 0
+    if a is b:
+        return 1
+    top, bottom = polynomial(a), polynomial(b)
+    atoms, divisor = _common([*top, *bottom]), math.gcd(*top.values(), *bottom.values())
+    a, b = _without(top, atoms, divisor), _without(bottom, atoms, divisor)
+    if isinstance(b, int) and (b == 1 or isinstance(a, int)):
+        return a // b if isinstance(a, int) else a
+    return _make("div", (a, b))
+
+
+def remainder(a: Int, b: Int) -> Int:
+    return a - b * divide(a, b)
+
+
+def equal(a: Int, b: Int) -> Bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a == b
+    found: Bool = memo(("=", a, b), lambda: _is_zero(a - b))
+    return found
+
+
+def _is_zero(difference: Int) -> Bool:
+    if isinstance(difference, int):
+        return difference == 0
+    parts = polynomial(difference)
+    if (choice := _choice_in(parts)) is not None:
+        return _lift(choice, parts, lambda value: equal(value, 0))
+    divisor = math.gcd(*(c for factors, c in parts.items() if factors))
+    if parts.get((), 0) % divisor:
+        return False
+    atoms = _common(list(parts))
+    if atoms and (len(parts) > 1 or len(atoms) > 1):
+        return any_of(equal(_without(parts, atoms, divisor), 0), *[equal(atom, 0) for atom in atoms])
+    sign = -1 if difference.op == "sum" and difference.args[1] < 0 else 1
+    return _make("zero", (_without(parts, [], sign * divisor),), True)
+
+
+def at_most(a: Int, b: Int) -> Bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
+    found: Bool = memo(("<=", a, b), lambda: _is_nonpositive(a - b))
+    return found
+
+
+def _is_nonpositive(difference: Int) -> Bool:
+    if isinstance(difference, int):
+        return difference <= 0
+    parts = polynomial(difference)
+    if (choice := _choice_in(parts)) is not None:
+        return _lift(choice, parts, lambda value: at_most(value, 0))
+    if difference.op == "sum" and difference.args[1] < 0:
+        return negate(_make("nonpositive", (1 - difference,), True))
+    return _make("nonpositive", (difference,), True)
+
+
+def _choice_in(parts: _Polynomial) -> Term | None:
+    """The one atom of a polynomial, if that is a choice with a constant on one side."""
+    products = [factors for factors in parts if factors]
+    if len(products) != 1 or len(products[0]) != 1:
+        return None
+    atom = products[0][0]
+    return atom if atom.op in ("ite", "branch") and int in map(type, atom.args[1:]) else None
+
+
+def _lift(choice: Term, parts: _Polynomial, test: Callable[[Int], Bool]) -> Bool:
+    yes, no = (test(side * parts[choice,] + parts.get((), 0)) for side in choice.args[1:])
+    result: Bool = pick(choice.args[0], yes, no, choice.op == "branch")
+    return result
+
+
+def below(a: Int, b: Int) -> Bool:
+    return negate(at_most(b, a))
+
+
+def negate(a: Bool) -> Bool:
+    if isinstance(a, bool):
+        return not a
+    return a.args[0] if a.op == "not" else _make("not", (a,), True)
+
+
+def all_of(*parts: Bool) -> Bool:
+    found: dict[Term, None] = {}
+    for part in parts:
+        if part is False:
+            return False
+        if type(part) is Term:
+            for each in part.args if part.op == "and" else (part,):
+                found[each] = None
+    if len(found) <= 1:
+        return next(iter(found), True)
+    for part in found:
+        if part.op == "not" and (
+            (inner := part.args[0]) in found or (inner.op == "and" and all(map(found.__contains__, inner.args)))
+        ):
+            return False
+    return _make("and", tuple(sorted(found, key=by_age)), True)
+
+
+def any_of(*parts: Bool) -> Bool:
+    return negate(all_of(*map(negate, parts)))
+
+
+def implies(a: Bool, b: Bool) -> Bool:
+    return negate(all_of(a, negate(b)))
+
+
+def conjuncts(term: Term) -> tuple[Term, ...]:
+    return term.args if term.op == "and" else (term,)
+
+
+def pick(condition: Bool, yes: Any, no: Any, is_branch: bool = False) -> Any:
+    """`yes if condition else no`. A branch of the checked code, unlike any other choice, makes paths."""
+    if isinstance(condition, bool) or same(yes, no):
+        return no if condition is False else yes
+    if condition.op == "not":
+        condition, yes, no = condition.args[0], no, yes
+    if is_bool(yes) and not is_branch:
+        return all_of(implies(condition, yes), any_of(condition, no))
+    return _make("branch" if is_branch else "ite", (condition, yes, no), is_bool(yes))
+
+
+def smaller(a: Int, b: Int) -> Int:
+    result: Int = pick(at_most(a, b), a, b)
+    return result
+
+
+def larger(a: Int, b: Int) -> Int:
+    result: Int = pick(at_most(a, b), b, a)
+    return result
+
+
+def _sum(constant: int, *rest: Any) -> Int:
+    total: Int = constant
+    for coefficient, part in zip(rest[::2], rest[1::2], strict=True):
+        total = add(total, part, coefficient)
+    return total
+
+
+_REBUILD: dict[str, Callable[..., Any]] = {
+    "at": element,
+    "sum": _sum,
+    "product": lambda *factors: product(factors),
+    "div": divide,
+    "zero": lambda value: equal(value, 0),
+    "nonpositive": lambda value: at_most(value, 0),
+    "not": negate,
+    "and": all_of,
+    "ite": pick,
+    "branch": lambda *args: pick(args[0], args[1], args[2], True),
+}
+
+
+def rewrite(term: Any, change: Callable[[Term, Callable[[Any], Any]], Any]) -> Any:
+    """Rebuild a term from the top. `change(part, again)` gives a replacement, or None to look inside."""
+    done: dict[Term, Any] = {}
+
+    def visit(part: Any) -> Any:
+        if type(part) is not Term:
+            return part
+        if part not in done:
+            new = change(part, visit)
+            if new is None:
+                new = part if part.op == "var" else _REBUILD[part.op](*map(visit, part.args))
+            done[part] = new
+        return done[part]
+
+    return visit(term)
+
+
+def substitute(term: Any, values: Mapping[Term, Any]) -> Any:
+    touched = symbols(*values)
+    return rewrite(term, lambda part, _: part if touched.isdisjoint(part.symbols) else values.get(part))
+
+
+def at_index(term: Any, index: Int) -> Any:
+    return memo(("at", term, index), lambda: substitute(term, {INDEX: index})) if type(term) is Term else term
+
+
+def without_branches(condition: Bool) -> Bool:
+    """The same condition in plain logic, where that lets simple reasoning see through it."""
+
+    def change(part: Term, again: Callable[[Any], Any]) -> Any:
+        if not part.is_bool or not part.has_branch or part.op not in ("branch", "and", "not"):
+            return part
+        return pick(*map(again, part.args)) if part.op == "branch" else None
+
+    if type(condition) is not Term or not condition.has_branch:
+        return condition
+    result: Bool = memo(("plain", condition), lambda: rewrite(condition, change))
+    return result
+
+
+def code_of(constant: Any) -> int:
+    """A number that stands for a constant that is not one, so that an unknown value can equal it."""
+    codes = memo("codes", dict)
+    return int(codes.setdefault((type(constant), constant), -FIRST_CODE - len(codes)))
+
+
+def constant_of(code: int) -> Any:
+    """The constant that a number stands for, or the number."""
+    return next((constant for (_, constant), own in memo("codes", dict).items() if own == code), code)

@@ -1,0 +1,1 @@
+"""From the conditions that the interpreter collects to findings."""

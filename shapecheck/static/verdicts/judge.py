@@ -1,0 +1,137 @@
+"""Judges what one run of the interpreter recorded."""
+
+import dataclasses
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
+
+from shapecheck.cases.values import Encoder
+from shapecheck.core.waivers import waived_in
+from shapecheck.static.interpreter.records import Obligation, Records, Site
+from shapecheck.static.interpreter.world import World
+from shapecheck.static.models.vocabulary import may_be_capturing
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.solver import Solver, Undecided
+from shapecheck.static.verdicts import counterexamples
+from shapecheck.static.verdicts.concrete import Concretiser
+from shapecheck.static.verdicts.results import PROVED, UNDECIDED, Problem, Results
+from shapecheck.static.verdicts.screening import may_be_proved
+from shapecheck.static.verdicts.search import Search
+
+
+class Judge:
+    """Reports on the `checked` files. A failure in any other file is reported at the call that leads there."""
+
+    def __init__(self, world: World, checked: Container[Path], results: Results) -> None:
+        self.world, self.checked, self.results = world, checked, results
+        self.solver = Solver()
+
+    def judge(self, records: Records) -> None:
+        self.results.calls |= {site for site in records.calls if site.path in self.checked}
+        for obligation in records.obligations:
+            self._judge(obligation, records)
+        for sites, finding, example in records.warnings:
+            if sites[-1].path in self.checked and not self._is_waived(finding.rule, sites):
+                self.results.add(Problem(sites[-1], finding, list(sites[:-1]), example))
+        for sites, rule, reason in records.unchecked:
+            if sites and sites[-1].path in self.checked:
+                self.results.note(sites[-1], rule, UNDECIDED, reason)
+
+    def _is_waived(self, rule: str, sites: Sequence[Site]) -> bool:
+        if rule in self.world.settings.ignore:
+            return True
+        texts = [(self.world.index.source(site.path).text, site) for site in sites]
+        return any(
+            rule in waived_in(text.split("\n")[site.line - 1 : site.last_line])
+            for text, site in texts
+            if "shapecheck:" in text
+        )
+
+    def _judge(self, obligation: Obligation, records: Records) -> None:
+        rule, sites = obligation.rule.name, obligation.sites
+        own = [at for at, site in enumerate(sites) if site.path in self.checked]
+        is_here = bool(own) and own[-1] == len(sites) - 1
+        if not own or not (is_here or obligation.op):
+            return
+        site = sites[own[-1]]
+        known = self.results.problems.get((site, rule))
+        if known and known.finding.level == obligation.rule.level:
+            return
+        if not obligation.counted and not _is_worth_judging(obligation):
+            return
+        wants_proof = is_here and obligation.counted and self.results.verdicts.get((site, rule), (PROVED,))[0] == PROVED
+        try:
+            outcome = self._outcome(obligation, records, wants_proof) if obligation.condition is not True else None
+        except Undecided:
+            outcome = "the solver's budget is spent"
+        if isinstance(outcome, Problem) and self._is_waived(rule, sites):
+            outcome = "waived"
+        if isinstance(outcome, Problem):
+            outcome.site, outcome.trace = site, [other for other in sites if other is not site]
+            self.results.add(outcome)
+        elif is_here and obligation.counted:
+            self.results.note(site, rule, UNDECIDED if outcome else PROVED, outcome or "")
+
+    def _outcome(self, obligation: Obligation, records: Records, wants_proof: bool) -> Problem | str | None:
+        """The problem, the reason why it is undecided, or None if it is proved."""
+        if_captured = may_be_capturing() in t.leaves(obligation.guard, obligation.condition)
+        extra = [may_be_capturing(), *obligation.given] if if_captured else []
+        if _rests_on_placeholder(obligation):
+            return "an argument is None only on some paths"
+        if wants_proof and may_be_proved(obligation) and Search(self.solver, obligation, ()).is_proved():
+            return None
+        failure = Search(self.solver, obligation, records.cuts, extra).failure()
+        if failure is None:
+            return _unknowns(obligation) if wants_proof else "undecided"
+        model = counterexamples.example_of(self.solver, obligation, failure)
+        concrete = Concretiser(model) if model else None
+        finding = obligation.confirm(concrete) if concrete else None
+        if model is None or concrete is None or finding is None:
+            return "a counterexample was not confirmed"
+        if if_captured:
+            finding = dataclasses.replace(
+                finding, level="warning", message=f"if this call is captured: {finding.message}"
+            )
+        encoder = Encoder((), (), True, lambda _: None)
+        example: dict[str, Any] = {
+            name: encoder.encode(_plain(concrete(obligation.values[name])))
+            for name in finding.parameters
+            if name in obligation.values
+        }
+        example |= counterexamples.inputs_of(obligation, failure, model)
+        branches = counterexamples.conditions_of(obligation, failure, model, records.branches)
+        conditions = [(branch.site, counterexamples.condition_text(branch, truth)) for branch, truth in branches]
+        return Problem(obligation.sites[-1], dataclasses.replace(finding, op=obligation.op), [], example, conditions)
+
+
+def _plain(value: Any) -> Any:
+    return list(map(_plain, value)) if isinstance(value, tuple | list) else value
+
+
+def _is_worth_judging(obligation: Obligation) -> bool:
+    """In code without a contract, an operation is judged only if nothing in its condition is unknown."""
+    condition = obligation.condition
+    if isinstance(condition, bool):
+        return not condition
+    return condition.has_branch or any(
+        all(s.kind == "legal" for s in t.inputs(part.symbols)) for part in t.conjuncts(condition)
+    )
+
+
+def _rests_on_placeholder(obligation: Obligation) -> bool:
+    """Engines start fields as None and test other flags before using them, which looks like a path but is none."""
+    if not obligation.on_placeholder:
+        return False
+    return not obligation.path or any(
+        s.kind != "legal" or "setting" in s.tags for s in t.inputs(t.symbols(*obligation.path))
+    )
+
+
+def _unknowns(obligation: Obligation) -> str:
+    used = [
+        s for part in (obligation.condition, obligation.guard) for s in sorted(t.inputs(t.symbols(part)), key=t.by_age)
+    ]
+    names = list(dict.fromkeys(symbol.name for symbol in used if symbol.kind == "unknown"))
+    if not names:
+        return "it fails only for inputs that may not occur"
+    return "nothing is known about " + ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

@@ -1,0 +1,55 @@
+"""What a check finds, as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from shapecheck.core.rules import Finding
+from shapecheck.static.interpreter.records import Site
+
+PROVED, UNDECIDED, VIOLATED = range(3)
+
+
+@dataclass
+class Problem:
+    """A finding at a site. `trace` holds the calls that lead there, and `conditions` the branches taken."""
+
+    site: Site
+    finding: Finding
+    trace: list[Site]
+    counterexample: dict[str, Any]
+    conditions: list[tuple[Site, str]] = field(default_factory=list)
+
+
+@dataclass
+class Results:
+    """`verdicts` has the worst verdict for each site and rule, with the reason if that is undecided."""
+
+    verdicts: dict[tuple[Site, str], tuple[int, str]] = field(default_factory=dict)
+    problems: dict[tuple[Site, str], Problem] = field(default_factory=dict)
+    calls: set[Site] = field(default_factory=set)
+    errors: list[str] = field(default_factory=list)
+    faults: list[str] = field(default_factory=list)
+    files: int = 0
+
+    def note(self, site: Site, rule: str, verdict: int, reason: str = "") -> None:
+        if verdict > self.verdicts.get((site, rule), (-1, ""))[0]:
+            self.verdicts[site, rule] = verdict, reason
+
+    def add(self, problem: Problem) -> None:
+        key = problem.site, problem.finding.rule
+        self.note(*key, VIOLATED)
+        if key not in self.problems or problem.finding.level < self.problems[key].finding.level:
+            self.problems[key] = problem
+
+    def include(self, other: "Results") -> None:
+        for (site, rule), (verdict, reason) in other.verdicts.items():
+            self.note(site, rule, verdict, reason)
+        for problem in other.problems.values():
+            self.add(problem)
+        self.calls |= other.calls
+        self.errors += other.errors
+        self.faults += other.faults
+        self.files += other.files
+
+    def count(self, verdict: int) -> int:
+        return sum(found == verdict for found, _ in self.verdicts.values())

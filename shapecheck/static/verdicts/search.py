@@ -1,0 +1,256 @@
+"""Decides one obligation: proved, violated by inputs that can be trusted, or neither."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from shapecheck.static.interpreter.records import Cut, Obligation
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.solver import Model, Solver, closure, leaves_of
+from shapecheck.static.symbolic.terms import Bool, Symbol, Term
+from shapecheck.static.verdicts.screening import may_be_certain
+
+MAX_PATHS = 8
+# A kernel's limits are for the model's sizes, which no annotation means to leave unbounded.
+USUAL_AXIS = 256
+_DEPENDS = "some unknown input keeps the rule"
+
+
+@dataclass
+class Failure:
+    """Wherever `conditions` hold, the rule is broken, provided that the legal inputs are those of `holds_for`."""
+
+    conditions: list[Bool]
+    choices: list[Bool]
+    holds_for: Callable[[Model], bool] = lambda _: True
+    fallback: list[Bool] = field(default_factory=list)
+
+
+def _premises(obligation: Obligation, about: Callable[[Bool], bool] = lambda _: True) -> list[Bool]:
+    """The assumptions that are `about` something, without the conditions that the path meets anyway."""
+    taken, excluded, found = set(obligation.path), set(map(t.negate, obligation.path)), []
+    for path, condition in obligation.assumed:
+        if about(condition) and excluded.isdisjoint(path):
+            rest = tuple([part for part in path if part not in taken])
+            found.append(t.memo((rest, condition), lambda rest=rest, then=condition: t.implies(t.all_of(*rest), then)))  # type: ignore[misc]
+    return list(dict.fromkeys(found))
+
+
+def _topics(term: Bool) -> frozenset[Term | Symbol]:
+    """What two conditions must share to bear on each other: a size, a variable or an array."""
+
+    def find() -> frozenset[Term | Symbol]:
+        sizes = [leaf for leaf in t.leaves(term) if "size" in t.symbol_of(leaf).tags]
+        return frozenset([*sizes, *(symbol for symbol in t.inputs(t.symbols(term)) if "size" not in symbol.tags)])
+
+    found: frozenset[Term | Symbol] = t.memo(("topics", term), find)
+    return found
+
+
+def taking(term: Bool, choices: Iterable[Bool]) -> Bool:
+    """A term on the path where these conditions of its branches hold."""
+    taken = set(choices)
+
+    def change(part: Term, again: Callable[[Any], Any]) -> Any:
+        if not part.has_branch:
+            return part
+        if part.op == "branch" and not taken.isdisjoint((part.args[0], t.negate(part.args[0]))):
+            return again(part.args[1 if part.args[0] in taken else 2])
+        return None
+
+    result: Bool = t.memo(("taking", term, frozenset(taken)), lambda: t.rewrite(term, change))
+    return result
+
+
+def _first_branch(term: Term) -> Term:
+    while term.op != "branch":
+        term = next(arg for arg in term.args if isinstance(arg, Term) and arg.has_branch)
+    condition: Term = term.args[0]
+    return condition
+
+
+def _amounts(term: Any) -> frozenset[Term]:
+    """The integer leaves that give a term its value, as opposed to choosing its branches."""
+    if not isinstance(term, Term):
+        return frozenset()
+    if not term.has_branch:
+        return term.leaves
+    parts = term.args[1:] if term.op == "branch" else term.args
+    found: frozenset[Term] = t.memo(("amounts", term), lambda: frozenset().union(*map(_amounts, parts)))
+    return found
+
+
+def _is_mixed(condition: Bool, ours: set[Symbol]) -> bool:
+    """Whether a condition ties our inputs to something unknown, and so may hide that they cannot occur."""
+    used = t.inputs(t.symbols(condition))
+    unknown = [symbol for symbol in used if symbol.kind == "unknown" and symbol not in ours]
+    return bool(unknown) and (
+        not used.isdisjoint(ours) or any(not symbol.sources.isdisjoint(ours) for symbol in unknown)
+    )
+
+
+def _surely(condition: Bool, ours: set[Symbol], wanted: bool = True) -> Bool:
+    """A condition that implies this one, whatever its mixed parts turn out to be."""
+    if not isinstance(condition, Term) or not _is_mixed(condition, ours):
+        return condition
+    if condition.op == "not":
+        return t.negate(_surely(condition.args[0], ours, not wanted))
+    return t.all_of(*[_surely(part, ours, wanted) for part in condition.args]) if condition.op == "and" else not wanted
+
+
+class Search:
+    def __init__(self, solver: Solver, obligation: Obligation, cuts: Sequence[Cut], extra: Sequence[Bool] = ()) -> None:
+        self.solver, self.obligation, self.cuts, self.extra = solver, obligation, cuts, extra
+        self.goal = t.all_of(obligation.guard, t.negate(obligation.condition))
+
+    @functools.cached_property
+    def _given(self) -> list[Bool]:
+        found = closure(t.symbols(self.goal, *self.obligation.path)) if self.obligation.in_graph else []
+        return [*self.extra, *(fact for symbol in found for fact in symbol.in_graph)]
+
+    @functools.cached_property
+    def context(self) -> list[Bool]:
+        """What is known that bears on the goal. Leaving the rest out can only lose a proof."""
+        obligation, topics = self.obligation, _topics(self.goal)
+        known = (*obligation.path, *(condition for _, condition in obligation.assumed))
+        # Small conditions link the goal to others, as `a == b` does. Outside kernels, any condition does.
+        for _ in range(1 if obligation.is_kernel else 3):
+            links = [found for found in map(_topics, known) if not topics.isdisjoint(found)]
+            topics = topics.union(*[found for found in links if len(found) <= 2 or not obligation.is_kernel])
+
+        def about(condition: Bool) -> bool:
+            return not topics.isdisjoint(_topics(condition))
+
+        return [*filter(about, obligation.path), *_premises(obligation, about), *self._given]
+
+    @functools.cached_property
+    def everything(self) -> list[Bool]:
+        return [*self.obligation.path, *_premises(self.obligation), *self._given]
+
+    def is_proved(self) -> bool:
+        if self.goal is True:
+            return not self.solver.possible(self.everything)
+        alone = [t.negate(self.obligation.condition)]  # Many calls share this question.
+        return not self.solver.possible(alone) or not self.solver.possible([self.goal, *self.context])
+
+    @functools.cached_property
+    def open_goals(self) -> list[Bool]:
+        """The ways of breaking the rule that might be certain."""
+        guard, condition = self.obligation.guard, self.obligation.condition
+        if not may_be_certain(self.goal, self.obligation, self.cuts, self.extra):
+            return []
+        goals = (
+            [t.all_of(guard, t.negate(part)) for part in t.conjuncts(condition)]
+            if isinstance(condition, Term)
+            else [guard]
+        )
+        return [goal for goal in goals if may_be_certain(goal, self.obligation, self.cuts, self.extra)]
+
+    def _is_usual(self, goal: Bool) -> bool:
+        """Whether it can happen at all with an engine's usual sizes."""
+        bounds = [fact for symbol in closure(t.symbols(goal)) if "setting" not in symbol.tags for fact in symbol.usual]
+        return not self.obligation.is_kernel or self.solver.possible([goal, *bounds])
+
+    def failure(self) -> Failure | None:
+        return next(filter(None, map(self._failure, self.open_goals)), None)
+
+    def _failure(self, goal: Bool) -> Failure | None:
+        """Tries the paths through the goal's own branches, as far as they might make it certain."""
+        pending: list[tuple[Bool, list[Bool]]] = [(goal, [])]
+        path, paths = set(self.obligation.path), 0
+        for _ in range(8 * MAX_PATHS):
+            if not pending or paths >= MAX_PATHS:
+                break
+            part, choices = pending.pop()
+            if not may_be_certain(part, self.obligation, self.cuts, [*self.extra, *choices]):
+                continue
+            if isinstance(part, Term) and part.has_branch:
+                sides = [t.negate(condition := _first_branch(part)), condition]
+                pending += [(taking(part, [side]), [*choices, side]) for side in sides if t.negate(side) not in path]
+            elif self._is_usual(part):
+                paths += 1
+                if found := self._on_path(goal, part, choices):
+                    return found
+        return None
+
+    def _on_path(self, goal: Bool, part: Bool, choices: list[Bool]) -> Failure | None:
+        found = self._legal(goal, choices)
+        if isinstance(found, Failure):
+            return found
+        return (None if found is _DEPENDS else self._always(part, choices)) or self._expected(part, choices)
+
+    def _is_certain(self, goal: Bool, given: list[Bool]) -> bool:
+        return not self.solver.possible([t.negate(goal), *self.context, *given], exact=True)
+
+    def _always(self, goal: Bool, choices: list[Bool]) -> Failure | None:
+        """It fails on this path whatever the inputs."""
+        if self._is_certain(goal, choices) and self.solver.possible([goal, *self.everything, *choices]):
+            return Failure([goal, *self.everything, *choices], choices)
+        return None
+
+    def _expected(self, goal: Bool, choices: list[Bool]) -> Failure | None:
+        """It fails whenever a tensor is longer than a bound to which the code, on this path, cuts it."""
+        if self.obligation.only_always or self.obligation.in_graph:
+            return None
+        ours, taken = t.inputs(t.symbols(goal)), {*self.obligation.path, *choices}
+        for cut in self.cuts:
+            if (
+                not taken.issuperset(cut.path)
+                or isinstance(cut.size, int)
+                or t.leaves(cut.size, cut.bound) - t.leaves(goal)
+            ):
+                continue
+            longer = t.below(cut.bound, cut.size)
+            path = [_surely(part, ours) for part in (*self.obligation.path, *choices)]
+            conditions = [goal, longer, t.below(0, cut.bound), *self.everything, *choices, *path]
+            if self._is_certain(goal, [*choices, longer]) and self.solver.possible(conditions):
+                return Failure(conditions, choices)
+        return None
+
+    def _legal(self, goal: Bool, taken: list[Bool]) -> Failure | str | None:
+        """It fails for some legal inputs, whatever the unknown ones are."""
+        legal = {symbol for symbol in t.inputs(t.symbols(goal)) if symbol.kind == "legal"}
+        if not legal or self.obligation.only_always:
+            return None
+        # A test of an unknown amount that the other side uses, as in `if extra: pad(extra)`, may be about our inputs.
+        amounts_used = _amounts(goal)
+        choices = [
+            c
+            for c in taken
+            if not _is_mixed(c, legal) and all(t.symbol_of(leaf).kind == "legal" for leaf in t.leaves(c) & amounts_used)
+        ]
+        goal = taking(goal, choices)
+        ours = {symbol for symbol in t.inputs(t.symbols(goal)) if symbol.kind == "legal"}
+        amounts = [symbol for symbol in ours if not symbol.is_bool]
+        if not self.obligation.is_relation and amounts and all("setting" in symbol.tags for symbol in amounts):
+            return None  # Each setting is valid by itself.
+        path = [_surely(part, ours) for part in (*self.obligation.path, *choices)]
+        conditions = [goal, *self.context, *choices, *path]
+        conditions += self._usual(conditions)
+
+        def holds_for(model: Model) -> bool:
+            return self._is_certain(goal, [*choices, *model.pinned("legal")])
+
+        unknown = [
+            part
+            for part in leaves_of(goal)
+            if part.op == "var" and t.symbol_of(part).kind == "unknown" and not part.is_bool
+        ]
+        # Settings that fail when the unknowns are small and when they are large may well fail for any.
+        unknown = unknown if any("setting" in symbol.tags for symbol in ours) else []
+        extremes = [t.substitute(goal, dict.fromkeys(unknown, size)) for size in (1, 4096)] if unknown else []
+        for attempt in ([], extremes) if extremes else ([],):
+            model = self.solver.example([*conditions, *attempt])
+            if model is None:
+                return _DEPENDS if attempt and len(choices) == len(taken) else None
+            if holds_for(model):
+                whole = [*conditions, *self.everything]
+                return Failure([*whole, *self._usual(whole), *attempt], choices, holds_for, model.pinned("legal"))
+        return _DEPENDS if len(choices) == len(taken) else None
+
+    def _usual(self, conditions: list[Bool]) -> list[Bool]:
+        found = closure(t.symbols(*conditions))
+        bounds = [fact for symbol in found for fact in symbol.usual]
+        axes = [part for part in leaves_of(self.goal) if part.op == "var" and "axis" in t.symbol_of(part).tags]
+        return bounds + [t.at_most(axis, USUAL_AXIS) for axis in axes if self.obligation.is_kernel]
