@@ -25,8 +25,8 @@ class Inputs(Protocol):
     def offsets(self, name: str, requests: Any, total: Any) -> Any:
         """Increasing values from 0 to `total`, one more than there are requests."""
 
-    def lengths(self, name: str, offsets: Any, usual: int) -> Any:
-        """One value for each request, no less than its span in `offsets`."""
+    def lengths(self, name: str, offsets: Any, usual: int, block: int) -> Any:
+        """One value for each request, no less than its span in `offsets`. Usually the rest is whole blocks."""
 
     def differences(self, offsets: Any) -> Any: ...
 
@@ -52,7 +52,8 @@ class Convention:
     """Applies to `method` in a class whose own name, or a base's, ends in one of `classes`.
 
     `inputs` gives arguments by name. An engine that calls by position lists the names in `positional`.
-    `promise` is a contract body that takes the result.
+    `promise` is a contract body that takes the result. `excluded` names the engine's constants and classes
+    for the modes in which `inputs` does not hold; nothing equals or is one of those.
     """
 
     method: str
@@ -60,6 +61,7 @@ class Convention:
     inputs: Callable[[Inputs], Mapping[str, Any]]
     positional: Sequence[str] = ()
     promise: Callable[[Any], None] | None = None
+    excluded: Sequence[str] = ()
 
 
 CONVENTIONS: list[Convention] = []

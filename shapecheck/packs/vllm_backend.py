@@ -10,13 +10,16 @@ CAPTURE_CALLS.update(graph_task_group_begin=True, graph_task_group_end=False)
 CAPTURE_CALLS.update(graph_task_update_begin=True, graph_task_update_end=False)
 CAPTURE_CONTEXTS.update(["torch.cuda.graph", "torch.npu.graph", "torch_npu.npu.graph"])
 
+# There, keys have rows of their own.
+CROSS_ATTENTION = ("ENCODER_DECODER", "CrossAttentionSpec")
+
 
 def batch(given: Inputs) -> Mapping[str, Any]:
     """The arguments of `build`. Up to vLLM 0.9 the counts are arguments of their own."""
     requests = given.count("num_reqs", low=1, usual=64)
     tokens = given.count("num_actual_tokens", low=1, usual=2048, example=5, tokens=True)
     offsets = given.offsets("query_start_loc", requests, tokens)
-    lengths = given.lengths("seq_lens", offsets, usual=2048)
+    lengths = given.lengths("seq_lens", offsets, usual=2048, block=128)
     counts = {
         "num_reqs": requests,
         "num_actual_tokens": tokens,
@@ -34,7 +37,11 @@ def batch(given: Inputs) -> Mapping[str, Any]:
     return {"common_attn_metadata": common, **counts}
 
 
-BUILD = declare(Convention("build", ["MetadataBuilder"], batch, ["common_prefix_len", "common_attn_metadata"]))
+BUILD = declare(
+    Convention(
+        "build", ["MetadataBuilder"], batch, ["common_prefix_len", "common_attn_metadata"], excluded=CROSS_ATTENTION
+    )
+)
 
 
 def step(given: Inputs) -> Mapping[str, Any]:
@@ -53,5 +60,6 @@ declare(
         ["AttentionImpl", "AttentionImplBase"],
         step,
         ["layer", "query", "key", "value", "kv_cache", "attn_metadata", "output"],
+        excluded=CROSS_ATTENTION,
     )
 )

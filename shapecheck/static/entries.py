@@ -122,6 +122,7 @@ class FileCheck:
                     self._interpret(method, functools.partial(self._follow, convention, cls, method))
 
     def _follow(self, convention: Convention, cls: Class, method: Function, m: Machine) -> None:
+        m.excluded = frozenset(convention.excluded)
         given = convention.inputs(conventions.Inputs(m, cls, method, convention))
         promise = convention.promise and functools.partial(kernels.promise, m, convention.promise)
         calls.run(m, method, conventions.arguments(m, convention, cls, method, given), promise)

@@ -81,12 +81,14 @@ class Inputs:
         )
         return values
 
-    def lengths(self, name: str, offsets: Any, usual: int) -> Any:
+    def lengths(self, name: str, offsets: Any, usual: int, block: int) -> Any:
         spans = self.differences(offsets)
         values = sequences.unknown(name, spans.length, "legal", low=1)
         [symbol] = t.symbols(values.item) - INDEX.symbols
         symbol.every.append((True, spans.length, t.at_most(spans.item, values.item)))
         symbol.usual += [t.at_most(values.at(index), usual) for index in range(sequences.SHORT)]
+        cached = [values.at(index) - spans.at(index) for index in range(sequences.SHORT)]
+        symbol.usual += [t.equal(t.remainder(count, block), 0) for count in cached]
         return values
 
     def differences(self, offsets: Any) -> Any:
@@ -118,7 +120,8 @@ class Inputs:
         method, mark = m.world.class_member(builder, convention.method), m.mark()
         # The builder's own calls are checked where it is an entry point, but plans must be made.
         obligations = len(m.records.obligations)
-        with contextlib.suppress(Dead):
+        # Its branches on configuration make no paths: which of them go with this class is decided elsewhere.
+        with contextlib.suppress(Dead), m.changed(makes_paths=False):
             result = calls.run(m, method, arguments(m, convention, builder, method, given))
             del m.records.obligations[obligations:]
             return result
@@ -126,7 +129,7 @@ class Inputs:
         return None
 
     def _neighbour(self, convention: Convention, parameter: str) -> Class | None:
-        """The class, in the module of this one or of a base, that builds what the parameter takes."""
+        """The class, known to the module of this one or of a base, that builds what the parameter takes."""
         m = self.m
         position = list(self.convention.positional).index(parameter) + 1
         named = [p for p in self.method.parameters if p.arg == parameter] or self.method.parameters[
@@ -142,7 +145,7 @@ class Inputs:
             defined = [
                 m.world.global_name(base.source, name)
                 for name, found in base.source.bindings.items()
-                if _is_class(found)
+                if _is_class(found) or any(ending in name for ending in convention.classes)
             ]
             found = [
                 cls for cls in defined if isinstance(cls, Class) and any(c is convention for c, _ in entries_of(m, cls))

@@ -11,7 +11,7 @@ from shapecheck.core.shapes import BRACED
 from shapecheck.core.text import parse_bytes
 from shapecheck.static.contracts import annotations
 from shapecheck.static.contracts.annotations import Axes, Maker, Matcher, Spec
-from shapecheck.static.contracts.site import CallSite, is_unsure, scope_for, truth_of
+from shapecheck.static.contracts.site import CallSite, scope_for, truth_of
 from shapecheck.static.index import Source
 from shapecheck.static.interpreter import calls, objects
 from shapecheck.static.interpreter.definitions import Class, Function
@@ -148,7 +148,7 @@ def _check_call(
 
     def check(values: list[Any]) -> None:
         chosen = dict(zip(bound, values, strict=True))
-        site = CallSite(m, function.dotted, chosen, is_unsure=is_unsure(bound, chosen))
+        site = CallSite(m, function.dotted, chosen)
         for reason in declared.unread:
             site.unchecked(reason)
         with m.tentatively(), m.changed(in_contract=len(m.path)):

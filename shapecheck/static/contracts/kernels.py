@@ -10,7 +10,7 @@ from shapecheck.core.contracts import UNKNOWN_ARGUMENT
 from shapecheck.core.rules import Rule
 from shapecheck.core.source import require_arguments
 from shapecheck.static.contracts import annotations, decorated
-from shapecheck.static.contracts.site import CallSite, is_unsure, relates, truth_of
+from shapecheck.static.contracts.site import CallSite, relates, truth_of
 from shapecheck.static.interpreter import calls
 from shapecheck.static.interpreter.definitions import Frame, Function, summary_of
 from shapecheck.static.interpreter.expressions import evaluate
@@ -47,14 +47,11 @@ def call(m: Machine, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
     def apply(values: list[Any]) -> Any:
         named = {key: value for key, value in zip(kwargs, values[len(args) :], strict=True) if value is not ABSENT}
-        results = [
-            _apply(m, name, function, live, values[: len(args)], named, _by_name(function, args, kwargs))
-            for function, live in contracts
-        ]
+        results = [_apply(m, name, function, live, values[: len(args)], named) for function, live in contracts]
         return results[0]
 
     with m.changed(strict=False):
-        result = m.each_of([*args, *kwargs.values()], apply, MAX_CASES, keeps_rest=True)
+        result = m.each_of([*args, *kwargs.values()], apply, 1 if m.in_graph else MAX_CASES, keeps_rest=True)
     for key in ("out", "output"):
         m.escape(kwargs.get(key))
     return result
@@ -64,17 +61,9 @@ def _by_name(function: Function, args: list[Any], kwargs: dict[str, Any]) -> dic
     return dict(zip(function.positional, args, strict=False)) | {k: v for k, v in kwargs.items() if k.isidentifier()}
 
 
-def _apply(
-    m: Machine,
-    name: str,
-    function: Function,
-    live: Any,
-    args: list[Any],
-    kwargs: dict[str, Any],
-    merged: dict[str, Any],
-) -> Any:
+def _apply(m: Machine, name: str, function: Function, live: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     passed = _by_name(function, args, kwargs)
-    site = CallSite(m, name, passed, live is not None, is_unsure(merged, passed))
+    site = CallSite(m, name, passed, live is not None)
     try:
         bound = calls.bind(m, function, args, kwargs)
     except Unmodelled:

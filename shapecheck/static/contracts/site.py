@@ -15,21 +15,23 @@ from shapecheck.static.interpreter.records import Concrete, Obligation
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Bool
-from shapecheck.static.symbolic.values import ABSENT, Choice, Opaque, alternatives
+from shapecheck.static.symbolic.values import ABSENT, Opaque, alternatives
 from shapecheck.static.verdicts.running import run_rule
 
 Confirm = Callable[[Concrete], Finding | None]
 
 
 class CallSite:
-    """`arguments` are those that the call passes. `is_unsure` says that one is None only on some paths."""
+    """`arguments` are those that the call passes."""
 
-    def __init__(
-        self, m: Machine, op: str, arguments: dict[str, Any], is_kernel: bool = False, is_unsure: bool = False
-    ) -> None:
+    def __init__(self, m: Machine, op: str, arguments: dict[str, Any], is_kernel: bool = False) -> None:
         self.m, self.op, self.is_kernel, self.sites = m, op, is_kernel, m.sites()
         self.values = {name: m.frozen(value) for name, value in arguments.items()}
-        self.is_unsure = is_unsure
+        call = m.frames[-1].node
+        given = [*call.args, *(keyword.value for keyword in call.keywords)] if isinstance(call, ast.Call) else []
+        written = [node for node in given if isinstance(node, ast.Constant) and node.value is None]
+        nones = [value for value in arguments.values() if any(option is None for _, option in alternatives(value))]
+        self.has_computed_none = len(nones) > len(written)
         self.siblings: list[Obligation] = []
         self.given = tuple(t.negate(m.is_none(value)) for value in arguments.values() if isinstance(value, Opaque))
 
@@ -37,7 +39,7 @@ class CallSite:
         """`used` are the values that the condition names."""
         has_none = any(option is None for value in used for _, option in alternatives(value))
         more = {"op": self.op, "siblings": self.siblings, "is_kernel": self.is_kernel, "given": self.given}
-        more["on_placeholder"] = self.is_unsure and has_none
+        more["on_placeholder"] = self.has_computed_none and has_none
         self.siblings.append(
             self.m.oblige(rule, holds, self.values, confirm, sites=self.sites, is_relation=is_relation, **more)
         )
@@ -72,12 +74,6 @@ class CallSite:
     def unchecked(self, reason: str) -> None:
         if not self.m.silent:
             self.m.records.unchecked.append((self.sites, "remaining-rules", reason))
-
-
-def is_unsure(passed: dict[str, Any], chosen: dict[str, Any]) -> bool:
-    """Whether an argument that had alternatives is None, or may be, in the case that was chosen."""
-    varying = [chosen.get(name) for name, value in passed.items() if isinstance(value, Choice) and name in chosen]
-    return any(option is None for value in varying for _, option in alternatives(value))
 
 
 def relates(tree: ast.expr) -> bool:

@@ -8,6 +8,7 @@ from shapecheck.static.interpreter import objects
 from shapecheck.static.interpreter.definitions import Class, Frame, Function, Method, Partial, Super, summary_of
 from shapecheck.static.interpreter.machine import GRAPH, Exhausted, Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Term
 from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Tensor, is_constant
 
@@ -156,6 +157,8 @@ def unknown_arguments(m: Machine, function: Function) -> dict[str, Any]:
     bound: dict[str, Any] = {
         p.arg: objects.annotated(m, p.arg, p.annotation, function.source) for p in function.parameters
     }
+    for value in bound.values():
+        t.symbol_of(value.number).tags.add("parameter")
     return bound | {rest.arg: Opaque(rest.arg) for rest in (spec.vararg, spec.kwarg) if rest}
 
 

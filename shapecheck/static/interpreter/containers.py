@@ -65,7 +65,7 @@ def span(m: Machine, length: Int, cut: Slice, is_rows: bool = False) -> tuple[In
         m.each(given, lambda g, d=default: bound(g, d)) for given, default in ((cut.start, 0), (cut.stop, length))
     )  # type: ignore[misc]
     if is_rows and cut.start is None and type(stop) is Term and stop is not length and not m.silent and not m.in_graph:
-        m.records.cuts.append(Cut(length, stop, m.path))
+        m.records.cuts.append(Cut(length, stop, m.path, t.leaves(length, stop)))
     count = stop - start
     if cut.start is not None and cut.stop is not None:
         if m.in_contract is not None or isinstance(count, int) or m.decide(t.at_most(0, count)) is False:

@@ -46,6 +46,7 @@ class Machine(State):
         self.silent = self.strict = self.in_graph = self.calling = False
         self.memory_budget = world.settings.memory_budget
         self.on_require: Callable[..., None] | None = None
+        self.excluded: frozenset[str] = frozenset()
         self.on_leave: Callable[[str], None] | None = None
         self.scope: Frame = None  # type: ignore[assignment]
 
@@ -82,7 +83,8 @@ class Machine(State):
         if self.in_contract is None and not self.silent and (self.strict or condition is not True):
             values = {name: self.frozen(value) for name, value in values.items()}
             self.oblige(rule, condition, values, worded(rule, condition, text, values), counted=self.strict)
-        self.assume(condition)
+        if self.strict or isinstance(condition, bool) or condition.is_linear:  # The rest would only slow the solver.
+            self.assume(condition)
 
     def opaque(self, *sources: Any, kind: str | None = None) -> Opaque:
         node = self.frames[-1].node if self.frames else None
@@ -91,6 +93,11 @@ class Machine(State):
 
     def unknown_flag(self, *sources: Any) -> Term:
         return t.flag("a condition", sources=mentioned(*map(self.contents, sources)))
+
+    def is_excluded(self, value: Any) -> bool:
+        """Whether this is a constant or a class that the convention in force rules out."""
+        name = getattr(value, "dotted", None) or getattr(value, "qualname", None) or getattr(value, "name", "")
+        return isinstance(name, str) and name.rpartition(".")[2] in self.excluded
 
     def box(self, contents: Any, kind: str = "list") -> Box:
         box = Box(kind)

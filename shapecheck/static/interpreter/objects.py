@@ -184,7 +184,8 @@ def _initial_fields(outer: Machine, cls: Class) -> tuple[dict[str, Any], list[An
     from shapecheck.static.interpreter.calls import run, unknown_arguments
 
     m = Machine(outer.world)
-    m.silent, m.limit = True, 6000
+    # A constructor branches on configuration, whose combinations engines restrict elsewhere.
+    m.silent, m.limit, m.makes_paths = True, 6000, False
     init = m.world.class_member(cls, "__init__")
     instance = Opaque("self", cls=cls)
     instance.never_none = instance.is_input = True

@@ -194,6 +194,8 @@ def equal(m: Machine, a: Any, b: Any) -> Bool:
 def _equal(m: Machine, a: Any, b: Any) -> Bool:
     if a is b:
         return True
+    if m.excluded and (m.is_excluded(a) or m.is_excluded(b)):
+        return False
     if a is None or b is None:
         return m.is_none(b if a is None else a)
     if isinstance(a, tuple) and isinstance(b, tuple):

@@ -32,6 +32,7 @@ class Cut(NamedTuple):
     size: Int
     bound: Int
     path: tuple[Term, ...]
+    leaves: frozenset[Term]
 
 
 # Turns a symbolic value into the concrete one of a counterexample.

@@ -42,6 +42,7 @@ class State:
         self.known: dict[Term, Any] = {}
         self.open: tuple[object, set[Term]] = None, set()
         self.assumed: list[Assumption] = []
+        self.makes_paths = True
         self.in_contract: int | None = None
 
     def get(self, key: Key) -> Any:
@@ -154,7 +155,7 @@ class State:
                 before = self.memory.get(key, ABSENT)
                 before = self.shared.get(key, ABSENT) if before is ABSENT else before
                 writes[key] = self._merged(key, selector, other.writes.get(key, before), writes.get(key, before))
-            value = merge(selector, other.value, value, self.in_contract is None)
+            value = merge(selector, other.value, value, self.makes_paths and self.in_contract is None)
             shared = [condition for condition in shared if condition in other.conditions]
         for key, written in writes.items():
             self.put(key, written)
@@ -162,7 +163,7 @@ class State:
         return value
 
     def _merged(self, key: Key, selector: Bool, yes: Any, no: Any) -> Any:
-        is_branch = self.in_contract is None
+        is_branch = self.makes_paths and self.in_contract is None
         if (yes is ABSENT or no is ABSENT) and not isinstance(key[0], Opaque) and key[1] != "@epoch":
             return no if yes is ABSENT else yes  # Using what was never assigned would raise.
         if isinstance(key[0], Box) and isinstance(yes, dict) and isinstance(no, dict) and yes is not no:
@@ -183,24 +184,40 @@ class State:
             self.rewind(mark)
         return self.join(mark, exits)
 
-    def _fork_of(self, choice: Choice) -> Bool:
-        """Inside a contract, a branch of the checked code must stay marked as one."""
-        is_foreign = choice.is_branch and self.in_contract is not None
-        found: Bool = t.pick(choice.condition, True, False, True) if is_foreign else choice.condition
-        return found
+    def _take_apart(self, choice: Choice, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
+        """A branch of the checked code stays one inside a contract, and no other choice becomes one."""
+        if self.in_contract is not None:
+            return self.split(
+                t.pick(choice.condition, True, False, True) if choice.is_branch else choice.condition, yes, no
+            )
+        before, self.makes_paths = self.makes_paths, self.makes_paths and choice.is_branch
+
+        def restoring(run: Callable[[], Any]) -> Any:
+            inner, self.makes_paths = self.makes_paths, before
+            try:
+                return run()
+            finally:
+                self.makes_paths = inner
+
+        try:
+            return self.split(choice.condition, lambda: restoring(yes), lambda: restoring(no))
+        finally:
+            self.makes_paths = before
 
     def each(self, value: Any, use: Callable[[Any], Any]) -> Any:
         """Use each alternative of a value on its own path."""
         if type(value) is not Choice:
             return use(value)
-        return self.split(self._fork_of(value), lambda: self.each(value.yes, use), lambda: self.each(value.no, use))
+        return self._take_apart(value, lambda: self.each(value.yes, use), lambda: self.each(value.no, use))
 
     def each_of(
         self, values: list[Any], use: Callable[[list[Any]], Any], limit: int = 24, keeps_rest: bool = False
     ) -> Any:
         """`each` for several values. Past `limit` combinations, the rest become unknown, or are kept."""
         values = list(map(self.settle, values))
-        choice = next((value for value in values if type(value) is Choice), None)
+        choice = next(
+            (value for value in values if type(value) is Choice and (value.is_branch or not keeps_rest)), None
+        )
         if choice is None or limit <= 1:
             return use(
                 [
@@ -214,7 +231,7 @@ class State:
                 [chosen if value is choice else value for value in values], use, limit // 2 + limit % 2, keeps_rest
             )
 
-        return self.split(self._fork_of(choice), side(choice.yes), side(choice.no))
+        return self._take_apart(choice, side(choice.yes), side(choice.no))
 
     @contextmanager
     def tentatively(self) -> Iterator[Mark]:

@@ -14,8 +14,19 @@ from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Ratio, Rows, Tensor, is_constant, merge, number
 
 _TEXT_METHODS = frozenset(
-    "upper lower strip startswith endswith replace removeprefix removesuffix partition rpartition".split()
-)  # noqa: SIM905
+    [
+        "upper",
+        "lower",
+        "strip",
+        "startswith",
+        "endswith",
+        "replace",
+        "removeprefix",
+        "removesuffix",
+        "partition",
+        "rpartition",
+    ]
+)
 _TYPES = {
     "int": t.is_int,
     "bool": t.is_bool,
@@ -267,6 +278,8 @@ def is_instance(m: Machine, value: Any, kinds: Any) -> Any:
         dotted = getattr(kind, "dotted", None) or ""
         name = dotted.removeprefix("builtins.")
         library = {"torch.Tensor": "torch", "numpy.ndarray": "numpy"}.get(dotted)
+        if m.is_excluded(kind):
+            return False
         if isinstance(kind, tuple) or hasattr(kind, "args"):
             return t.any_of(*map(test, getattr(kind, "args", kind)))
         if (

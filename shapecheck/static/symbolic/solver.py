@@ -10,7 +10,7 @@ from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import SHORT
 from shapecheck.static.symbolic.terms import Bool, Int, Symbol, Term
 
-WORK_LIMIT = 300_000
+WORK_LIMIT = 150_000
 _MAX_INDICES = 14
 
 
@@ -140,30 +140,54 @@ _FORMS |= {"and": "(and {})", "ite": "(ite {})", "branch": "(ite {})"}
 
 
 class Solver:
-    """z3's older arithmetic is the quicker one on linear conditions, and weak on others, so each has a context."""
+    """z3's older arithmetic is the quicker one on linear conditions, and weak on others, so each has a context.
+
+    Unless an answer must be `true_to_products`, a product of unknowns is one more unknown. That can only make
+    more things seem possible.
+    """
 
     def __init__(self) -> None:
         self._linear, self._general = (
-            _Context("(set-option :smt.arith.solver 2)"),
-            _Context("(set-option :smt.arith.solver 6)"),
+            _Context(is_linear=True),
+            _Context(is_linear=False),
         )
+        self.asked = 0
         self._answers: dict[Any, Model | bool | None] = {}
 
     def possible(self, conditions: Sequence[Bool], exact: bool = False) -> bool:
-        return self._ask(conditions, (), exact, False, False) is not False
+        return self._ask(conditions, (), exact, False, False, False) is not False
 
-    def example(self, conditions: Sequence[Bool], mentioned: Sequence[Any] = (), short: bool = True) -> Model | None:
+    def example(
+        self,
+        conditions: Sequence[Bool],
+        mentioned: Sequence[Any] = (),
+        short: bool = True,
+        true_to_products: bool = False,
+    ) -> Model | None:
         """Values that meet the conditions, also for the `mentioned` terms."""
-        answer = self._ask(conditions, mentioned, True, short, True)
+        answer = self._ask(conditions, mentioned, True, short, True, true_to_products)
         return answer if isinstance(answer, Model) else None
 
-    def _ask(self, conditions: Sequence[Bool], mentioned: Sequence[Any], exact: bool, short: bool, values: bool) -> Any:
+    def _ask(
+        self,
+        conditions: Sequence[Bool],
+        mentioned: Sequence[Any],
+        exact: bool,
+        short: bool,
+        values: bool,
+        true_to_products: bool,
+    ) -> Any:
         if False in conditions:
             return False
-        key = (frozenset(conditions), tuple(mentioned), exact, short, values)
+        key = (frozenset(conditions), tuple(mentioned), exact, short, values, true_to_products)
         if key not in self._answers:
+            self.asked += 1
             full = with_facts(conditions, mentioned, exact, short)
-            is_linear = all(term.is_linear for term in (*full, *mentioned) if isinstance(term, Term))
+            is_linear = all(
+                term.is_linear if true_to_products else not term.multiplies_legal
+                for term in full
+                if isinstance(term, Term)
+            )
             self._answers[key] = (self._linear if is_linear else self._general).solve(full, mentioned, values)
         if self._answers[key] is None:
             raise Undecided
@@ -173,7 +197,8 @@ class Solver:
 class _Context:
     """Terms go to z3 as SMT-LIB text, which is several times quicker than building its Python objects."""
 
-    def __init__(self, options: str) -> None:
+    def __init__(self, is_linear: bool) -> None:
+        self._is_linear, options = is_linear, f"(set-option :smt.arith.solver {2 if is_linear else 6})"
         self._options = f"{options}(set-option :rlimit {WORK_LIMIT})(set-option :random-seed 0)"
         self._context: Any = None
         self._declared: set[Term | Symbol] = set()
@@ -195,7 +220,8 @@ class _Context:
     def _declare(self, term: Term) -> str:
         self._declared.add(term)
         sort, prefix = "Bool" if term.is_bool else "Int", ""
-        if term.op == "var":
+        multiplies = term.op == "product" or (term.op == "div" and isinstance(term.args[1], Term))
+        if term.op == "var" or (multiplies and self._is_linear):
             return f"(declare-const t{term.id} {sort})"
         if term.op == "at":
             array = term.args[0]

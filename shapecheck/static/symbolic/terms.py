@@ -33,7 +33,7 @@ class Symbol:
 
 
 class Term:
-    __slots__ = ("args", "has_branch", "id", "is_bool", "is_linear", "leaves", "op", "symbols")
+    __slots__ = ("args", "has_branch", "id", "is_bool", "is_linear", "leaves", "multiplies_legal", "op", "symbols")
 
     def __init__(self, op: str, args: tuple[Any, ...], is_bool: bool) -> None:
         self.op, self.args, self.is_bool, self.id = op, args, is_bool, next(_table.ids)
@@ -43,6 +43,10 @@ class Term:
         self.leaves: frozenset[Term] = frozenset((self,) if own else ()).union(*[part.leaves for part in parts])
         multiplies = op == "product" or (op == "div" and type(args[1]) is Term)
         self.is_linear: bool = not multiplies and all([part.is_linear for part in parts])  # noqa: C419
+        own_product = multiplies and all(symbol.kind != "unknown" for symbol in self.symbols)
+        self.multiplies_legal: bool = own_product or (
+            not self.is_linear and any(part.multiplies_legal for part in parts)
+        )
         self.has_branch: bool = op == "branch" or any(part.has_branch for part in parts)
 
     def __add__(self, other: "Int") -> "Int":

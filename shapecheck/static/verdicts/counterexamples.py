@@ -20,12 +20,12 @@ _MAX_TRIES = 24
 class _Wishes:
     """Adds to the conditions as many wishes as can be met, the earlier ones first."""
 
-    def __init__(self, solver: Solver, conditions: list[Bool], mentioned: list[Any]) -> None:
+    def __init__(self, solver: Solver, conditions: list[Bool], mentioned: list[Any], is_exact: bool) -> None:
         self.solver, self.conditions, self.mentioned, self.tries = solver, list(conditions), mentioned, 0
-        self.short = True
-        self.model = solver.example(conditions, mentioned)
+        self.short, self.is_exact = True, is_exact
+        self.model = solver.example(conditions, mentioned, True, is_exact)
         if self.model is None:
-            self.short, self.model = False, solver.example(conditions, mentioned, short=False)
+            self.short, self.model = False, solver.example(conditions, mentioned, False, is_exact)
 
     def grant(self, wishes: Sequence[Bool]) -> None:
         wishes = [wish for wish in wishes if isinstance(wish, Term)]
@@ -35,7 +35,7 @@ class _Wishes:
         if not all(map(self.model.value, wishes)):
             self.tries += 1
             try:
-                model = self.solver.example([*self.conditions, *wishes], self.mentioned, self.short)
+                model = self.solver.example([*self.conditions, *wishes], self.mentioned, self.short, self.is_exact)
             except Undecided:
                 model = None
         if model is not None:
@@ -59,8 +59,9 @@ def example_of(solver: Solver, obligation: Obligation, failure: Failure) -> Mode
     others = [
         t.implies(o.guard, o.condition) for o in obligation.siblings if o is not obligation and o.rule.level == "error"
     ]
+    is_linear = not isinstance(failure.conditions[0], Term) or failure.conditions[0].is_linear
     for forced in ([], failure.fallback):
-        chosen = _Wishes(solver, [*failure.conditions, *forced], mentioned)
+        chosen = _Wishes(solver, [*failure.conditions, *forced], mentioned, not is_linear)
         chosen.grant(wishes)
         for symbol in reversed([symbol for symbol in found if "setting" in symbol.tags]):
             chosen.grant(symbol.preferred)

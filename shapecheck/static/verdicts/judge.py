@@ -1,6 +1,7 @@
 """Judges what one run of the interpreter recorded."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from shapecheck.static.verdicts.results import PROVED, UNDECIDED, Problem, Resul
 from shapecheck.static.verdicts.screening import may_be_proved
 from shapecheck.static.verdicts.search import Search
 
+QUESTIONS_PER_RULE = 40
+
 
 class Judge:
     """Reports on the `checked` files. A failure in any other file is reported at the call that leads there."""
@@ -25,6 +28,7 @@ class Judge:
     def __init__(self, world: World, checked: Container[Path], results: Results) -> None:
         self.world, self.checked, self.results = world, checked, results
         self.solver = Solver()
+        self.spent: Counter[tuple[Site, str]] = Counter()
 
     def judge(self, records: Records) -> None:
         self.results.calls |= {site for site in records.calls if site.path in self.checked}
@@ -80,7 +84,11 @@ class Judge:
             return "an argument is None only on some paths"
         if wants_proof and may_be_proved(obligation) and Search(self.solver, obligation, ()).is_proved():
             return None
+        key, asked = (obligation.sites[-1], obligation.rule.name), self.solver.asked
+        if self.spent[key] > QUESTIONS_PER_RULE:
+            raise Undecided
         failure = Search(self.solver, obligation, records.cuts, extra).failure()
+        self.spent[key] += self.solver.asked - asked
         if failure is None:
             return _unknowns(obligation) if wants_proof else "undecided"
         model = counterexamples.example_of(self.solver, obligation, failure)
@@ -122,9 +130,7 @@ def _rests_on_placeholder(obligation: Obligation) -> bool:
     """Engines start fields as None and test other flags before using them, which looks like a path but is none."""
     if not obligation.on_placeholder:
         return False
-    return not obligation.path or any(
-        s.kind != "legal" or "setting" in s.tags for s in t.inputs(t.symbols(*obligation.path))
-    )
+    return any(s.kind != "legal" or "setting" in s.tags for s in t.inputs(t.symbols(*obligation.path)))
 
 
 def _unknowns(obligation: Obligation) -> str:

@@ -63,7 +63,8 @@ def _is_identity_test(atom: Term) -> bool:
 class _Screen:
     """An unknown can be decided by a known condition on the same unknowns, or by an equation."""
 
-    def __init__(self, known: Iterable[Bool], pairs: Iterable[Any] = ()) -> None:
+    def __init__(self, known: Iterable[Bool], pairs: Iterable[Any] = (), facts: Iterable[Term] = ()) -> None:
+        self.facts = set(facts)
         self.atoms: set[Term] = set()
         self.topics: set[_Leaves] = {frozenset(), *(way for pair in pairs for way in unknowns(pair))}
         self.fixed: set[Term] = set()
@@ -78,6 +79,8 @@ class _Screen:
         if isinstance(condition, bool):
             return condition == wanted
         op, args = condition.op, condition.args
+        if condition in self.facts or (self.facts and t.negate(condition) in self.facts):
+            return (condition in self.facts) == wanted
         if op == "not":
             return self.can_be_sure(args[0], not wanted)
         if op == "and":
@@ -126,15 +129,8 @@ def may_be_proved(obligation: Obligation) -> bool:
 def may_be_certain(goal: Bool, obligation: Obligation, cuts: Sequence[Cut], extra: Sequence[Bool]) -> bool:
     """Whether `goal`, a way of breaking the obligation, might hold whatever the unknowns are."""
     own = t.leaves(goal)
-    assumed = [
-        part
-        for known in _assumed(obligation)
-        if isinstance(known, Term) and not own.isdisjoint(known.leaves)
-        for part in t.conjuncts(known)
-    ]
-    equations = [
-        part for part in assumed if part.op == "zero" or (part.op == "not" and _is_identity_test(part.args[0]))
-    ]
-    path = [part for part in obligation.path if not own.isdisjoint(part.leaves)]
-    pairs = [cut.size - cut.bound for cut in cuts if own.issuperset(t.leaves(cut.size, cut.bound))]
-    return _Screen((*path, *equations, *extra), pairs).can_be_sure(goal, True)
+    known = [*obligation.path, *extra, *(() if obligation.is_kernel else _assumed(obligation))]
+    facts = [part for each in known if isinstance(each, Term) and not own.isdisjoint(each.leaves) for part in t.conjuncts(each)]
+    literals = [fact for fact in facts if fact.op != "not" or fact.args[0].op != "and"]
+    pairs = [cut.size - cut.bound for cut in cuts if own.issuperset(cut.leaves)]
+    return _Screen(literals, pairs, facts).can_be_sure(goal, True)

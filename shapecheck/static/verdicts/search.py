@@ -63,6 +63,23 @@ def taking(term: Bool, choices: Iterable[Bool]) -> Bool:
     return result
 
 
+def _left_open(term: Bool, condition: Term) -> Bool:
+    """A term in which the branches on one condition make no paths."""
+
+    def change(part: Term, again: Callable[[Any], Any]) -> Any:
+        if not part.has_branch:
+            return part
+        return t.pick(*map(again, part.args)) if part.op == "branch" and part.args[0] is condition else None
+
+    result: Bool = t.memo(("open", term, condition), lambda: t.rewrite(term, change))
+    return result
+
+
+def _circumstances(*conditions: Bool) -> set[Symbol]:
+    """The unknown state that conditions test. Two unrelated tests of it may always agree, so a path picks one."""
+    return {s for s in t.inputs(t.symbols(*conditions)) if s.kind == "unknown" and "parameter" not in s.tags}
+
+
 def _first_branch(term: Term) -> Term:
     while term.op != "branch":
         term = next(arg for arg in term.args if isinstance(arg, Term) and arg.has_branch)
@@ -165,9 +182,23 @@ class Search:
             part, choices = pending.pop()
             if not may_be_certain(part, self.obligation, self.cuts, [*self.extra, *choices]):
                 continue
-            if isinstance(part, Term) and part.has_branch:
-                sides = [t.negate(condition := _first_branch(part)), condition]
-                pending += [(taking(part, [side]), [*choices, side]) for side in sides if t.negate(side) not in path]
+            if (
+                isinstance(part, Term)
+                and part.has_branch
+                and not path.isdisjoint(sides := [c := _first_branch(part), t.negate(c)])
+            ):
+                pending.append((taking(part, decided := list(path.intersection(sides))), [*choices, *decided]))
+            elif isinstance(part, Term) and part.has_branch:
+                condition = _first_branch(part)
+                own, earlier = (
+                    _circumstances(condition),
+                    _circumstances(*(choice for choice in choices if choice not in path)),
+                )
+                if own and (not earlier or own.isdisjoint(earlier)):
+                    pending.append((_left_open(part, condition), choices))
+                # A graph is captured only in the states that the engine makes up for it.
+                if not own or (not self.obligation.in_graph and (not earlier or not own.isdisjoint(earlier))):
+                    pending += [(taking(part, [side]), [*choices, side]) for side in (t.negate(condition), condition)]
             elif self._is_usual(part):
                 paths += 1
                 if found := self._on_path(goal, part, choices):
@@ -198,7 +229,7 @@ class Search:
             if (
                 not taken.issuperset(cut.path)
                 or isinstance(cut.size, int)
-                or t.leaves(cut.size, cut.bound) - t.leaves(goal)
+                or cut.leaves - t.leaves(goal)
             ):
                 continue
             longer = t.below(cut.bound, cut.size)
