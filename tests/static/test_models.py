@@ -81,7 +81,9 @@ class Interpreted:
             if not isinstance(value, int):
                 values = sequences.of(value.tolist()) if name in "uwab" else None
                 shape = tuple(self.size(size) if symbolic and not values else size for size in value.shape)
-                value = Tensor(shape, dtype_name(value.dtype), "cpu", True, "numpy" if name in "ab" else "torch", values)
+                value = Tensor(
+                    shape, dtype_name(value.dtype), "cpu", True, "numpy" if name in "ab" else "torch", values
+                )
             m.put((m.scope, name), value)
 
     def size(self, size):

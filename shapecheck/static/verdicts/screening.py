@@ -130,7 +130,12 @@ def may_be_certain(goal: Bool, obligation: Obligation, cuts: Sequence[Cut], extr
     """Whether `goal`, a way of breaking the obligation, might hold whatever the unknowns are."""
     own = t.leaves(goal)
     known = [*obligation.path, *extra, *(() if obligation.is_kernel else _assumed(obligation))]
-    facts = [part for each in known if isinstance(each, Term) and not own.isdisjoint(each.leaves) for part in t.conjuncts(each)]
+    facts = [
+        part
+        for each in known
+        if isinstance(each, Term) and not own.isdisjoint(each.leaves)
+        for part in t.conjuncts(each)
+    ]
     literals = [fact for fact in facts if fact.op != "not" or fact.args[0].op != "and"]
     pairs = [cut.size - cut.bound for cut in cuts if own.issuperset(cut.leaves)]
     return _Screen(literals, pairs, facts).can_be_sure(goal, True)

@@ -226,11 +226,7 @@ class Search:
             return None
         ours, taken = t.inputs(t.symbols(goal)), {*self.obligation.path, *choices}
         for cut in self.cuts:
-            if (
-                not taken.issuperset(cut.path)
-                or isinstance(cut.size, int)
-                or cut.leaves - t.leaves(goal)
-            ):
+            if not taken.issuperset(cut.path) or isinstance(cut.size, int) or cut.leaves - t.leaves(goal):
                 continue
             longer = t.below(cut.bound, cut.size)
             path = [_surely(part, ours) for part in (*self.obligation.path, *choices)]
