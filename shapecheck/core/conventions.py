@@ -37,6 +37,9 @@ class Inputs(Protocol):
     def rows(self, name: str, count: Any) -> Any:
         """A tensor of which only the first size is known."""
 
+    def in_state(self, name: str, left: Any, right: Any) -> None:
+        """Two counts are equal wherever the code finds that something equals the engine's constant `name`."""
+
     def record(self, name: str, **fields: Any) -> Any:
         """An object with these attributes, among unknown others."""
 

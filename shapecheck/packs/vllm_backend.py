@@ -18,6 +18,7 @@ def batch(given: Inputs) -> Mapping[str, Any]:
     """The arguments of `build`. Up to vLLM 0.9 the counts are arguments of their own."""
     requests = given.count("num_reqs", low=1, usual=64)
     tokens = given.count("num_actual_tokens", low=1, usual=2048, example=5, tokens=True)
+    given.in_state("DecodeOnly", tokens, requests)
     offsets = given.offsets("query_start_loc", requests, tokens)
     lengths = given.lengths("seq_lens", offsets, usual=2048, block=128)
     counts = {

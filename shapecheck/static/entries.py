@@ -56,7 +56,7 @@ class FileCheck:
         return self.results
 
     def _function(self, qualname: str, node: Definition, owner: ast.ClassDef | None) -> Function:
-        cls = owner and self.world.cls(owner, self.source, qualname.rpartition(".")[0])
+        cls = self.world.cls(owner, self.source, qualname.rpartition(".")[0]) if owner else None
         return self.world.function(node, self.source, qualname, cls)
 
     def _machine(self) -> Machine:

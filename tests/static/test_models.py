@@ -21,25 +21,29 @@ from shapecheck.static.verdicts.concrete import Concretiser, terms_of
 
 # x, y and z are tensors, u and w integer vectors, and a and b their NumPy twins. d and e are axes, n and k sizes.
 EXPRESSIONS = """
-x[d] ; x[:, d] ; x[..., d] ; x[None, ..., :1] ; x[d:e] ; x[:, d::2] ; x[-k:] ; x[u % 1] ; x[x > 0].ndim ; u[d] ; u[1:] ; u[:-1]
-x.copy_(y) ; x.narrow(d, 0, n) ; x.index_select(d, u * 0) ; x + y ; x * 2 ; x < y ; x / y ; u / 2 ; u - w ; u * 2.0 ; x - u ; u // 2
-x.add_(y) ; torch.maximum(u, w) ; u.clamp(max=1) ; torch.where(x > 0, x, y) ; x.masked_fill(y > 0, 0) ; x.softmax(d) ; x.exp()
-x.view(n, -1) ; x.view(n, k) ; x.reshape(-1, k, 1) ; x.transpose(d, e).view(-1) ; x.transpose(0, -1).view(n, -1) ; x.view_as(y)
-x[..., :1].view(-1) ; x.flatten(d, e) ; x.flatten() ; x.unflatten(d, (n, -1)) ; x.transpose(d, e) ; x.permute(d, e) ; x.mT.mT.ndim if x.ndim > 1 else 0
-x.permute(2, 0, 1).is_contiguous() ; x[:, :1].is_contiguous() ; x.squeeze(d) ; x.squeeze() ; x.unsqueeze(d) ; x.t() ; x.size(d)
-x.expand(n, -1, k) ; x.expand_as(y) ; x.expand(n, k).is_contiguous() ; x.repeat(n, k) ; x.repeat_interleave(n, dim=d)
-x.repeat_interleave(n) ; x.repeat_interleave(u, dim=d) ; torch.cat([x, y], d) ; torch.cat([u, w]) ; torch.stack([x, y], dim=d)
-x.split(n, d) ; x.split([n, k], dim=d) ; x.chunk(n, d) ; x.unbind(d) ; F.pad(x, (d, e)) ; F.pad(x, (0, 0, 1, n)) ; F.pad(u, (1, 0))
-x @ y ; torch.matmul(x, y.transpose(0, -1)) ; torch.bmm(x, y) ; x.mm(y) ; torch.outer(u, x) ; F.linear(x, z[0]) ; x @ y.half()
-torch.einsum("ab,bc->ac", x, y) ; torch.einsum("...a,...a->...", x, y) ; torch.einsum("aa", x) ; torch.einsum("abc,dbc", z, y)
-x.sum(d) ; x.sum((0, -1), keepdim=True) if x.ndim > 1 else 0 ; u.sum() ; x.mean(dim=d, keepdim=True) ; x.amax(d) ; x.max(d).values
-x.argmin(d) ; u.max() ; u.min().item() ; (x > 0).any(d) ; x.logsumexp(d) ; u.cumsum(0) ; x.cumsum(d) ; u.int().cumsum(-1) ; u.diff()
-x.half() ; x.to(torch.int32) ; x.to("cpu", torch.bfloat16) ; x.type_as(u) ; x.half() + y.bfloat16() ; u.int() + w ; u.tolist()
-torch.zeros(n, k) ; torch.ones((n,), dtype=torch.int32) ; torch.full((n, k), 3) ; torch.empty(n - 2).shape ; torch.arange(d, 3)
-x.new_zeros(n, k) ; torch.zeros_like(u) ; torch.tensor([n, k]) ; torch.tensor([[n], [k]]) ; torch.eye(n) ; torch.from_numpy(a)
-F.scaled_dot_product_attention(z, x, x) ; F.scaled_dot_product_attention(z, z, z, y) ; F.scaled_dot_product_attention(z, z[:1], z[:1], enable_gqa=True)
-np.cumsum(a) ; np.diff(a) ; np.concatenate([[0], a]) ; np.append(a, n) ; np.pad(a, (1, n)) ; a[:n] - b ; a.astype(np.int32) ; a.max()
-np.repeat(a, b) ; np.arange(n, k) ; np.zeros((n, k)) ; a.reshape(n, -1) ; np.array([n, k]) ; a[::-1] ; np.minimum(a, 1) ; a.tolist()
+x[d] ; x[:, d] ; x[..., d] ; x[None, ..., :1] ; x[d:e] ; x[:, d::2] ; x[-k:] ; x[u % 1] ; x[x > 0].ndim ; u[d] ; u[1:]
+u[:-1] ; x.copy_(y) ; x.narrow(d, 0, n) ; x.index_select(d, u * 0) ; x + y ; x * 2 ; x < y ; x / y ; u / 2 ; u - w
+u * 2.0 ; x - u ; u // 2 ; x.add_(y) ; torch.maximum(u, w) ; u.clamp(max=1) ; torch.where(x > 0, x, y)
+x.masked_fill(y > 0, 0) ; x.softmax(d) ; x.exp() ; x.view(n, -1) ; x.view(n, k) ; x.reshape(-1, k, 1)
+x.transpose(d, e).view(-1) ; x.transpose(0, -1).view(n, -1) ; x.view_as(y) ; x[..., :1].view(-1) ; x.flatten(d, e)
+x.flatten() ; x.unflatten(d, (n, -1)) ; x.transpose(d, e) ; x.permute(d, e) ; x.mT.mT.ndim if x.ndim > 1 else 0
+x.permute(2, 0, 1).is_contiguous() ; x[:, :1].is_contiguous() ; x.squeeze(d) ; x.squeeze() ; x.unsqueeze(d) ; x.t()
+x.size(d) ; x.expand(n, -1, k) ; x.expand_as(y) ; x.expand(n, k).is_contiguous() ; x.repeat(n, k)
+x.repeat_interleave(n, dim=d) ; x.repeat_interleave(n) ; x.repeat_interleave(u, dim=d) ; torch.cat([x, y], d)
+torch.cat([u, w]) ; torch.stack([x, y], dim=d) ; x.split(n, d) ; x.split([n, k], dim=d) ; x.chunk(n, d) ; x.unbind(d)
+F.pad(x, (d, e)) ; F.pad(x, (0, 0, 1, n)) ; F.pad(u, (1, 0)) ; x @ y ; torch.matmul(x, y.transpose(0, -1))
+torch.bmm(x, y) ; x.mm(y) ; torch.outer(u, x) ; F.linear(x, z[0]) ; x @ y.half() ; torch.einsum("ab,bc->ac", x, y)
+torch.einsum("...a,...a->...", x, y) ; torch.einsum("aa", x) ; torch.einsum("abc,dbc", z, y) ; x.sum(d)
+x.sum((0, -1), keepdim=True) if x.ndim > 1 else 0 ; u.sum() ; x.mean(dim=d, keepdim=True) ; x.amax(d) ; x.max(d).values
+x.argmin(d) ; u.max() ; u.min().item() ; (x > 0).any(d) ; x.logsumexp(d) ; u.cumsum(0) ; x.cumsum(d)
+u.int().cumsum(-1) ; u.diff() ; x.half() ; x.to(torch.int32) ; x.to("cpu", torch.bfloat16) ; x.type_as(u)
+x.half() + y.bfloat16() ; u.int() + w ; u.tolist() ; torch.zeros(n, k) ; torch.ones((n,), dtype=torch.int32)
+torch.full((n, k), 3) ; torch.empty(n - 2).shape ; torch.arange(d, 3) ; x.new_zeros(n, k) ; torch.zeros_like(u)
+torch.tensor([n, k]) ; torch.tensor([[n], [k]]) ; torch.eye(n) ; torch.from_numpy(a)
+F.scaled_dot_product_attention(z, x, x) ; F.scaled_dot_product_attention(z, z, z, y)
+F.scaled_dot_product_attention(z, z[:1], z[:1], enable_gqa=True) ; np.cumsum(a) ; np.diff(a) ; np.concatenate([[0], a])
+np.append(a, n) ; np.pad(a, (1, n)) ; a[:n] - b ; a.astype(np.int32) ; a.max() ; np.repeat(a, b) ; np.arange(n, k)
+np.zeros((n, k)) ; a.reshape(n, -1) ; np.array([n, k]) ; a[::-1] ; np.minimum(a, 1) ; a.tolist()
 """
 WRITES = ["x[d] = y", "x[:n] = y", "x[..., :1] = y", "x[:, d] = 1.0", "u[1:] = w", "u[d] = n", "a[:n] = b"]
 

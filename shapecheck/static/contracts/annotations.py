@@ -227,7 +227,7 @@ class Maker:
         return values
 
     def _array(self, spec: Spec, label: str, record: str) -> Any:
-        m, axes, shape = self.m, self.axes, []
+        axes, shape = self.axes, []
         for at, dim in enumerate(spec.dims):
             key = axes.key(dim.axis, record) if dim.axis is not None else f"axis {at} of {label}"
             if dim.variadic and key not in axes.sizes and self.batch_rank is not None:

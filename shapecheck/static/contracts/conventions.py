@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-import os
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -106,6 +106,9 @@ class Inputs:
         t.symbol_of(tensor.shape.length).facts.append(t.at_most(1, tensor.shape.length))  # type: ignore[arg-type]
         return tensor.fresh(shape=Seq(tensor.rank, t.pick(t.equal(INDEX, 0), count, tensor.shape.item)))
 
+    def in_state(self, name: str, left: Any, right: Any) -> None:
+        self.m.states[name] = t.equal(left, right)
+
     def record(self, name: str, **fields: Any) -> Any:
         record = Opaque(name, kind="other")
         record.never_none = record.is_input = True
@@ -152,10 +155,14 @@ class Inputs:
             ]
             found = [cls for cls in found if wanted & summary_of(cls.node).names] or found
             if found:
-                scores = [len(os.path.commonprefix([cls.node.name, base.node.name])) for cls in found]
+                scores = [_shared_start(cls.node.name, base.node.name) for cls in found]
                 best = [cls for cls, score in zip(found, scores, strict=True) if score == max(scores)]
                 return min(best, key=lambda cls: len(m.world.ancestry(cls)[0])) if _one_family(m, best) else None
         return None
+
+
+def _shared_start(a: str, b: str) -> int:
+    return len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], zip(a, b, strict=False))))
 
 
 def _one_family(m: Machine, classes: list[Class]) -> bool:

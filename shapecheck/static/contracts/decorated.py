@@ -12,14 +12,16 @@ from shapecheck.core.text import parse_bytes
 from shapecheck.static.contracts import annotations
 from shapecheck.static.contracts.annotations import Axes, Maker, Matcher, Spec
 from shapecheck.static.contracts.site import CallSite, scope_for, truth_of
-from shapecheck.static.index import Source
+from shapecheck.static.index import Source, descendants
 from shapecheck.static.interpreter import calls, objects
-from shapecheck.static.interpreter.definitions import Class, Function
+from shapecheck.static.interpreter.definitions import Class, Function, name_of
 from shapecheck.static.interpreter.expressions import evaluate
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import Box, Opaque
+
+_READERS = frozenset({"len", "sum", "max", "min", "sorted", "list", "tuple", "zip", "enumerate", "tensor", "array"})
 
 
 @dataclass
@@ -174,11 +176,20 @@ def call(m: Machine, function: Function, declared: Declared, bound: dict[str, An
                 return calls.step_into(m, function, bound)
         except Unmodelled:
             pass
-    m.escape(tuple(value for value in bound.values() if isinstance(value, Box)))
+    m.escape(tuple(value for name, value in bound.items() if isinstance(value, Box) and _may_change(function, name)))
     result = Maker(m, axes, "unknown", None).make(result_spec, f"{function.qualname}(...)")
     axes.finish()
     _assume_rules(m, function, declared.ensures, axes, bound | {"result": result})
     return result
+
+
+def _may_change(function: Function, name: str) -> bool:
+    """Whether the body does anything with a parameter but read its items."""
+    inside = descendants(function.node)
+    read = {node.value for node in inside if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)}
+    read |= {node.iter for node in inside if isinstance(node, ast.For | ast.comprehension)}
+    read.update(*[node.args for node in inside if isinstance(node, ast.Call) and name_of(node.func) in _READERS])
+    return any(isinstance(node, ast.Name) and node.id == name and node not in read for node in inside)
 
 
 def check_construction(m: Machine, cls: Class, instance: Opaque) -> None:
@@ -186,7 +197,9 @@ def check_construction(m: Machine, cls: Class, instance: Opaque) -> None:
     if declared is None or fields is None or m.in_contract is not None:
         return
     parameters = [ast.arg(name, node.annotation) for name, (node, _) in fields.items()]
-    defaults = [node.value if isinstance(node.value, ast.Constant) else None for node, _ in fields.values()]
+    defaults: list[ast.expr | None] = [
+        node.value if isinstance(node.value, ast.Constant) else None for node, _ in fields.values()
+    ]
     node = ast.Lambda(ast.arguments([], [], None, parameters, defaults, None, []), ast.Constant(None))
     function = Function(node, cls.source, cls.qualname, cls.closure)
     values = {name: objects.attribute(m, instance, name) for name in fields}

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,15 +101,12 @@ def interpret(m: Machine, site: CallSite, function: Function, bound: dict[str, A
             m.assume(holds)
             m.learn(t.without_branches(holds))
 
-    result = None
     with m.tentatively(), m.changed(in_contract=len(m.path), on_require=on_require, on_leave=site.unchecked):
         known = {parameter.arg for parameter in function.parameters}
         for name in sorted(site.values.keys() - known) if live and not function.node.args.kwarg else ():
             if name in live.renamed:
                 rule = Rule(UNKNOWN_ARGUMENT, "")
-                site.oblige(
-                    rule, False, lambda concrete, rule=rule: run_contract(live, site.values, rule, None, concrete), ()
-                )  # type: ignore[misc]
+                site.oblige(rule, False, functools.partial(run_contract, live, site.values, rule, None), ())
         specs = {p.arg: annotations.read(m, p.annotation, function) for p in function.parameters}
         specs = {
             n: annotations.or_none(s) if calls.default_of(m, function, n) is None else s
@@ -116,8 +114,8 @@ def interpret(m: Machine, site: CallSite, function: Function, bound: dict[str, A
             if s.has_arrays
         }
         decorated.match_arguments(m, site, function, specs, bound)
-        result = _detached(m, calls.run(m, function, bound))
-    return result
+        return _detached(m, calls.run(m, function, bound))
+    return None
 
 
 def _detached(m: Machine, value: Any) -> Any:
@@ -125,13 +123,9 @@ def _detached(m: Machine, value: Any) -> Any:
     options = [option for _, option in alternatives(value)]
     if len(options) > 1:
         return None
-    return (
-        tuple(_detached(m, item) or Opaque("a result") for item in value)
-        if isinstance(value, tuple)
-        else value
-        if isinstance(value, Tensor)
-        else None
-    )
+    if isinstance(value, tuple):
+        return tuple(_detached(m, item) or Opaque("a result") for item in value)
+    return value if isinstance(value, Tensor) else None
 
 
 def promise(m: Machine, body: Any, result: Any) -> None:

@@ -1,5 +1,6 @@
 """Indexing, slicing and iterating tuples, lists, dicts and unknown sequences."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,7 +49,7 @@ def span(m: Machine, length: Int, cut: Slice, is_rows: bool = False) -> tuple[In
             return length - 1, length, -1
         raise Unmodelled
 
-    def bound(given: Any, default: Int) -> Int:
+    def bound(default: Int, given: Any) -> Int:
         if given is None:
             return default
         index = position(m.integer(given), length)
@@ -61,9 +62,7 @@ def span(m: Machine, length: Int, cut: Slice, is_rows: bool = False) -> tuple[In
         m.assume(t.negate(m.is_none(given)))
         return position(m.integer(given), length)
 
-    start, stop = (
-        m.each(given, lambda g, d=default: bound(g, d)) for given, default in ((cut.start, 0), (cut.stop, length))
-    )  # type: ignore[misc]
+    start, stop = m.each(cut.start, functools.partial(bound, 0)), m.each(cut.stop, functools.partial(bound, length))
     if is_rows and cut.start is None and type(stop) is Term and stop is not length and not m.silent and not m.in_graph:
         m.records.cuts.append(Cut(length, stop, m.path, t.leaves(length, stop)))
     count = stop - start
@@ -246,7 +245,7 @@ def unpack(m: Machine, value: Any, count: int, star: int | None) -> tuple[Any, .
         if isinstance(held, Seq):
             rest = held.part(star, length - count + 1)  # type: ignore[assignment]
         middle = m.opaque(held, kind="list") if rest is None else m.box(rest)
-        return (*map(item, range(star)), middle, *(item(length - count + at) for at in range(star + 1, count)))  # type: ignore[arg-type]
+        return (*map(item, range(star)), middle, *(item(length - count + at) for at in range(star + 1, count)))  # type: ignore[index]
 
     found: tuple[Any, ...] = m.each(value, lambda option: m.each(m.contents(option), apply))
     return found

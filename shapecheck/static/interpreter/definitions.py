@@ -63,9 +63,7 @@ def summary_of(node: ast.AST) -> Summary:
     if "summary" not in vars(node):
         inside = descendants(node)
         called = {name_of(n.func) for n in inside if type(n) is ast.Call}
-        names = {
-            n.id if type(n) is ast.Name else n.attr for n in inside if type(n) is ast.Name or type(n) is ast.Attribute
-        }
+        names = {n.id for n in inside if type(n) is ast.Name} | {n.attr for n in inside if type(n) is ast.Attribute}
         assigned = {n.id for n in inside if type(n) is ast.Name and type(n.ctx) is not ast.Load}
         outer = {name for n in inside if type(n) is ast.Nonlocal for name in n.names}
         names |= {n.name for n in inside if type(n) is ast.alias}
@@ -77,7 +75,9 @@ def summary_of(node: ast.AST) -> Summary:
             if type(a) is ast.Constant and isinstance(a.value, str)
         }
         generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in inside)
-        vars(node)["summary"] = Summary(*map(frozenset, (called, names, assigned, outer)), generator)  # type: ignore[call-arg]
+        vars(node)["summary"] = Summary(
+            frozenset(called), frozenset(names), frozenset(assigned), frozenset(outer), generator
+        )
     found: Summary = vars(node)["summary"]
     return found
 

@@ -47,6 +47,7 @@ class Machine(State):
         self.memory_budget = world.settings.memory_budget
         self.on_require: Callable[..., None] | None = None
         self.excluded: frozenset[str] = frozenset()
+        self.states: dict[str, Bool] = {}
         self.on_leave: Callable[[str], None] | None = None
         self.scope: Frame = None  # type: ignore[assignment]
 
@@ -96,8 +97,12 @@ class Machine(State):
 
     def is_excluded(self, value: Any) -> bool:
         """Whether this is a constant or a class that the convention in force rules out."""
-        name = getattr(value, "dotted", None) or getattr(value, "qualname", None) or getattr(value, "name", "")
-        return isinstance(name, str) and name.rpartition(".")[2] in self.excluded
+        return _last_name(value) in self.excluded
+
+    def note_state(self, value: Any, is_in_state: Bool) -> None:
+        """Assume what the convention in force says of the state that this constant names."""
+        if isinstance(is_in_state, Term) and (fact := self.states.get(_last_name(value))) is not None:
+            self.assume(t.implies(is_in_state, fact))
 
     def box(self, contents: Any, kind: str = "list") -> Box:
         box = Box(kind)
@@ -299,6 +304,11 @@ class Machine(State):
         if self.steps > self.limit:
             raise Exhausted
         self.frames[-1].node = node
+
+
+def _last_name(value: Any) -> str:
+    name = getattr(value, "dotted", None) or getattr(value, "qualname", None) or getattr(value, "name", "")
+    return name.rpartition(".")[2] if isinstance(name, str) else ""
 
 
 def worded(rule: Rule, condition: Bool, text: str, values: dict[str, Any]) -> Callable[[Concrete], Finding | None]:

@@ -213,7 +213,10 @@ def _equal(m: Machine, a: Any, b: Any) -> Bool:
             return t.equal(t.memo(("result", side.children["call"]), lambda side=side: side.number), _code(m, other))  # type: ignore[misc]
         if isinstance(side, Opaque) and isinstance(other, str) and other not in side.children.get("options", [other]):
             return False
-    return t.equal(_code(m, a), _code(m, b))
+    same = t.equal(_code(m, a), _code(m, b))
+    for side in (a, b) if m.states else ():
+        m.note_state(side, same)
+    return same
 
 
 def _code(m: Machine, value: Any) -> Int:

@@ -22,7 +22,8 @@ from shapecheck.static.symbolic.values import ABSENT, Box, Named, Opaque, Tensor
 
 # These are modelled or opaque, even where their source lies beside the checked code.
 NEVER_READ = frozenset(
-    "torch torch_npu numpy jaxtyping shapecheck builtins typing os math functools dataclasses enum types copy itertools".split()  # noqa: SIM905
+    {"torch", "torch_npu", "numpy", "jaxtyping", "shapecheck", "builtins", "typing", "os", "math", "functools"}
+    | {"dataclasses", "enum", "types", "copy", "itertools"}
 )
 _ENUMS = frozenset({"Enum", "IntEnum", "StrEnum", "Flag", "IntFlag"})
 _LIVE_PREFIXES = {"shapecheck.core.requiring": "shapecheck", "shapecheck.core.rules": "shapecheck"}
@@ -85,7 +86,7 @@ class World:
         return found
 
     def top_level(self, source: Source, live: dict[str, Any] | None = None) -> Function:
-        body: Any = ast.FunctionDef("<module>", ast.arguments([], [], None, [], [], None, []), source.tree.body, [])  # type: ignore[call-overload]
+        body: Any = ast.FunctionDef("<module>", ast.arguments([], [], None, [], [], None, []), source.tree.body, [])
         found: Function = self.once((source, "<module>"), lambda: Function(body, source, "<module>", live=live))
         return found
 
@@ -114,8 +115,11 @@ class World:
         if self.contracted(dotted):
             return self.external(dotted)
         value = self._module(top, roots) or self.external(top)
-        for name in rest:
-            value = self.member(value, name) if isinstance(value, Module) else self.external(dotted)
+        for at, name in enumerate(rest, 1):
+            if not isinstance(value, Module):
+                return self.external(dotted)
+            inner = self._module(f"{value.name}.{name}", roots) if at < len(rest) else None
+            value = inner or self.member(value, name)
         return value
 
     def _module(self, dotted: str, roots: tuple[Path, ...]) -> Module | None:
@@ -129,9 +133,19 @@ class World:
         if self.contracted(dotted):
             return self.external(dotted)
         if inner := self._module(dotted, module.roots):
-            return inner
+            return self._shadowing(module, inner, name) or inner
         value = self.global_name(module.source, name) if module.source else ABSENT
         return self.external(dotted) if value is ABSENT else value
+
+    def _shadowing(self, package: Module, inner: Module, name: str) -> Any:
+        """After `from .run import run`, the package's `run` is the function and no longer the module."""
+        try:
+            bindings = package.source.bindings.get(name, []) if package.source else []
+        except SourceError:
+            return None
+        if inner.source is None or Import(f"{inner.name}.{name}") not in bindings:
+            return None
+        return self.member(inner, name)
 
     def lookup(self, function: Function, name: str) -> Any:
         """A name that is not local."""

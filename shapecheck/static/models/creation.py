@@ -53,7 +53,8 @@ def allocated(m: Machine, x: Tensor, is_direct: bool = False) -> Tensor:
         budget, needed = m.memory_budget, t.product(x.shape) * item_size
 
         def confirm(concrete: Any) -> Finding | None:
-            text = f"a tensor of shape {list(concrete(x.shape))} needs at least {show_bytes(concrete(needed))}, but the budget is {show_bytes(budget)}"
+            text = f"a tensor of shape {list(concrete(x.shape))} needs at least {show_bytes(concrete(needed))}"
+            text += f", but the budget is {show_bytes(budget)}"
             return (
                 None
                 if concrete(needed) <= budget

@@ -40,7 +40,8 @@ def size(shape: Shape, axis: Int) -> Int:
 def spliced(shape: Shape, axis: Int, removed: int, new: Sequence[Int]) -> Shape:
     """A shape with some axes replaced by others."""
     if isinstance(shape, tuple):
-        return (*shape[:axis], *new, *shape[axis + removed :])  # type: ignore[misc]
+        assert isinstance(axis, int)
+        return (*shape[:axis], *new, *shape[axis + removed :])
     item = t.pick(t.below(INDEX, axis), shape.item, shape.at(INDEX + removed - len(new)))
     for offset, value in enumerate(new):
         item = t.pick(t.equal(INDEX, axis + offset), value, item)
@@ -66,7 +67,8 @@ def numel(m: Machine, x: Tensor) -> Int:
     shape = shape_of(m, x)
     if isinstance(shape, tuple):
         return t.product(shape)
-    found: Int = t.memo(("numel", shape), lambda: t.variable("numel", low=0, sources=mentioned(shape)))
+    found: t.Term = t.memo(("numel", shape), lambda: t.variable("numel", low=0, sources=mentioned(shape)))
+    t.symbol_of(found).tags.add("numel")
     return found
 
 
@@ -80,11 +82,11 @@ def strides_of(m: Machine, x: Tensor) -> tuple[Int, ...] | None:
 
 
 def restrided(
-    x: Tensor, shape: Shape, strides: Sequence[Int] | None, keeps_order: bool = False, **changes: Any
+    x: Tensor, shape: Shape, strides: Shape | list[Int] | None, keeps_order: bool = False, **changes: Any
 ) -> Tensor:
     """A view. Without strides it is contiguous if it `keeps_order` and `x` is, and otherwise may be."""
     changes = {"values": None, **changes}
-    if strides is None or not isinstance(shape, tuple):
+    if strides is None or isinstance(strides, Seq) or not isinstance(shape, tuple):
         return x.view(shape=shape, contiguous=t.any_of(keeps_order and x.contiguous, t.flag("contiguous")), **changes)
     in_order = [t.any_of(t.equal(n, 1), t.equal(a, b)) for n, a, b in zip(shape, strides, packed(shape), strict=True)]
     contiguous = t.any_of(t.all_of(*in_order), any(t.same(n, 0) for n in shape))
@@ -146,5 +148,6 @@ def promoted(m: Machine, a: Any, b: Any, library: str | None) -> Any:
     if kinds == ("float", "float") and isinstance(a, str) and isinstance(b, str) and {a, b} <= set(FLOATS):
         return "float64" if "float64" in (a, b) else "float32"
     result = one_of("a dtype", FLOATS) if kinds == ("float", "float") else Opaque("a dtype", kind="dtype")
+    assert isinstance(result.number, t.Term)
     t.symbol_of(result.number).facts.append(t.implies(equal(m, a, b), equal(m, result, a)))
     return result

@@ -1,13 +1,14 @@
 """Python's builtins, the methods of its containers, and settings from the environment."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from shapecheck.static.interpreter import containers, objects, operators
 from shapecheck.static.interpreter.definitions import Class, Partial
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
-from shapecheck.static.models.registry import function
+from shapecheck.static.models.registry import F, function
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
@@ -27,7 +28,7 @@ _TEXT_METHODS = frozenset(
         "rpartition",
     ]
 )
-_TYPES = {
+_TYPES: dict[str, Callable[[Any], bool]] = {
     "int": t.is_int,
     "bool": t.is_bool,
     "float": lambda v: isinstance(v, float | Ratio),
@@ -35,7 +36,7 @@ _TYPES = {
 }
 
 
-def builtin(*names: str) -> Any:
+def builtin(*names: str) -> Callable[[F], F]:
     return function(*[f"builtins.{name}" for name in names])
 
 
@@ -185,7 +186,7 @@ def to_range(m: Machine, first: Any, stop: Any = ABSENT, step: Any = 1) -> Any:
 def _together(m: Machine, iterables: list[Any]) -> Any:
     found = [containers.rows(m, iterable) for iterable in iterables]
     if all(isinstance(part, tuple) for part in found):
-        return tuple(zip(*found, strict=False))  # type: ignore[arg-type]
+        return tuple(zip(*found, strict=False))
     lengths = [len(part) if isinstance(part, tuple) else part.length for part in found]
     shortest = sequences.extreme(sequences.of(dict.fromkeys(lengths)), largest=False)
     return Rows(

@@ -148,7 +148,7 @@ def unsqueeze(m: Machine, x: Tensor, dim: Any) -> Tensor:
     shape = g.spliced(g.shape_of(m, x), axis, 0, [1])
     return g.restrided(
         x, shape, None if strides is None else g.spliced(strides, axis, 0, [1]), True, values=values, epoch=m.epoch(x)
-    )  # type: ignore[arg-type]
+    )
 
 
 @operation("squeeze", "torch numpy")
@@ -165,7 +165,7 @@ def squeeze(m: Machine, x: Tensor, dim: Any = None) -> Any:
         strides = g.strides_of(m, current)
         thinner = g.restrided(
             current, g.spliced(current.shape, rest[0], 1, []), strides and g.spliced(strides, rest[0], 1, []), True
-        )  # type: ignore[arg-type]
+        )
         is_one = t.equal(g.size(shape, rest[0]), 1)
         # Whether an axis of unknown size goes is no branch of the code, and makes no path.
         if m.decide(is_one) is None and any(symbol.kind != "legal" for symbol in t.inputs(t.symbols(is_one))):
@@ -349,7 +349,7 @@ def chunk(m: Machine, x: Tensor, chunks: Any, dim: Any = 0) -> Any:
 def unbind(m: Machine, x: Tensor, dim: Any = 0) -> Any:
     shape, axis, strides = g.shape_of(m, x), g.axis_of(m, x, dim), g.strides_of(m, x)
     thinner = strides and g.spliced(strides, axis, 1, [])
-    return Rows(g.size(shape, axis), lambda _: g.restrided(x, g.spliced(shape, axis, 1, []), thinner, t.same(axis, 0)))  # type: ignore[arg-type]
+    return Rows(g.size(shape, axis), lambda _: g.restrided(x, g.spliced(shape, axis, 1, []), thinner, t.same(axis, 0)))
 
 
 @function("torch.nn.functional.pad")

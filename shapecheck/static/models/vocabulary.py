@@ -54,7 +54,8 @@ def is_lengths(m: Machine, value: Any) -> Any:
     if isinstance(held, Seq) or (isinstance(held, tuple) and all(map(t.is_int, held))):
         return True
     if isinstance(held, Tensor) and held.library is not None:
-        return t.all_of(t.equal(held.rank, 1), {"int": True, None: m.unknown_flag()}.get(g.category(held.dtype), False))
+        kind = g.category(held.dtype)
+        return t.all_of(t.equal(held.rank, 1), m.unknown_flag() if kind is None else kind == "int")
     if isinstance(held, tuple) and any(isinstance(item, float | str | tuple | Box) or item is None for item in held):
         return False
     return isinstance(held, tuple | Opaque | Tensor) and t.all_of(t.negate(m.is_none(held)), m.unknown_flag())

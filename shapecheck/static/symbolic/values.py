@@ -40,8 +40,8 @@ class Ratio:
 class Opaque:
     """An object about which little is known. Each use of it gives the same unknown answer.
 
-    `kind` is "torch", "numpy", "list", "dtype", "device" or "setting" if that much is known, `cls` its class in the source, and
-    `dotted` its name if it comes from a package that is not read.
+    `kind` is "torch", "numpy", "list", "dtype", "device" or "setting" if that much is known, `cls` its class in the
+    source, and `dotted` its name if it comes from a package that is not read.
     """
 
     def __init__(self, name: str, sources: Iterable[Symbol] = (), kind: str | None = None, cls: Any = None) -> None:

@@ -104,7 +104,8 @@ def conditions_of(
         if is_known and branch.condition not in taken and all(map(model.value, branch.path)):
             taken[branch.condition] = branch, model.value(branch.condition)
     found = [pair for pair in taken.values() if not (deciding | leading).isdisjoint(pair[0].condition.symbols)]
-    ranked = sorted(reversed(found), key=lambda pair: (deciding.isdisjoint(pair[0].condition.symbols), not pair[1]))
+    latest_first = found[::-1]
+    ranked = sorted(latest_first, key=lambda pair: (deciding.isdisjoint(pair[0].condition.symbols), not pair[1]))
     return [pair for pair in found if pair in ranked[:MAX_CONDITIONS]]
 
 

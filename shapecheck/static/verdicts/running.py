@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import sys
 from collections.abc import Callable
 from types import FrameType
@@ -54,10 +55,8 @@ def run_contract(
     )
     judgement.rule, judgement.place, judgement.capturing = rule, place, True
     judgement.arguments = dict.fromkeys(contract.required, 1) | dict(judgement.arguments)
-    try:
+    with contextlib.suppress(ContractFault):
         contract.judge(judgement)
-    except ContractFault:
-        pass
     return judgement.findings[0] if judgement.findings else None
 
 

@@ -129,7 +129,11 @@ def may_be_proved(obligation: Obligation) -> bool:
 def may_be_certain(goal: Bool, obligation: Obligation, cuts: Sequence[Cut], extra: Sequence[Bool]) -> bool:
     """Whether `goal`, a way of breaking the obligation, might hold whatever the unknowns are."""
     own = t.leaves(goal)
-    known = [*obligation.path, *extra, *(() if obligation.is_kernel else _assumed(obligation))]
+    taken = set(obligation.path)
+    assumed = [condition for path, condition in obligation.assumed if taken.issuperset(path)]
+    if obligation.is_kernel:
+        assumed = list(filter(_fixes_one_value, assumed)) if _has_legal_count(goal) else []
+    known = [*obligation.path, *extra, *assumed]
     facts = [
         part
         for each in known
@@ -138,4 +142,16 @@ def may_be_certain(goal: Bool, obligation: Obligation, cuts: Sequence[Cut], extr
     ]
     literals = [fact for fact in facts if fact.op != "not" or fact.args[0].op != "and"]
     pairs = [cut.size - cut.bound for cut in cuts if own.issuperset(cut.leaves)]
-    return _Screen(literals, pairs, facts).can_be_sure(goal, True)
+    screen = _Screen(literals, pairs, facts)
+    # Two settings may clash whatever they are clamped to.
+    if obligation.is_relation and sum("setting" in t.symbol_of(leaf).tags for leaf in own if not leaf.is_bool) > 1:
+        screen.fixed.update(leaf for leaf in own if leaf.op == "var")
+    return screen.can_be_sure(goal, True)
+
+
+def _fixes_one_value(condition: Bool) -> bool:
+    return isinstance(condition, Term) and condition.op == "zero" and len(condition.leaves) == 1
+
+
+def _has_legal_count(goal: Bool) -> bool:
+    return any(t.symbol_of(leaf).kind == "legal" and not leaf.is_bool for leaf in t.leaves(goal))

@@ -116,6 +116,10 @@ def _surely(condition: Bool, ours: set[Symbol], wanted: bool = True) -> Bool:
     return t.all_of(*[_surely(part, ours, wanted) for part in condition.args]) if condition.op == "and" else not wanted
 
 
+def _is_setting(leaf: Term) -> bool:
+    return not leaf.is_bool and "setting" in t.symbol_of(leaf).tags
+
+
 class Search:
     def __init__(self, solver: Solver, obligation: Obligation, cuts: Sequence[Cut], extra: Sequence[Bool] = ()) -> None:
         self.solver, self.obligation, self.cuts, self.extra = solver, obligation, cuts, extra
@@ -216,8 +220,11 @@ class Search:
 
     def _always(self, goal: Bool, choices: list[Bool]) -> Failure | None:
         """It fails on this path whatever the inputs."""
-        if self._is_certain(goal, choices) and self.solver.possible([goal, *self.everything, *choices]):
-            return Failure([goal, *self.everything, *choices], choices)
+        # That code copes with an empty input does not say that it ever gets one.
+        sizes = [leaf for leaf in leaves_of(*choices) if not {"size", "numel"}.isdisjoint(t.symbol_of(leaf).tags)]
+        conditions = [goal, *self.everything, *choices, *(t.at_most(1, size) for size in sizes)]
+        if self._is_certain(goal, choices) and self.solver.possible(conditions):
+            return Failure(conditions, choices)
         return None
 
     def _expected(self, goal: Bool, choices: list[Bool]) -> Failure | None:
@@ -267,6 +274,7 @@ class Search:
         # Settings that fail when the unknowns are small and when they are large may well fail for any.
         unknown = unknown if any("setting" in symbol.tags for symbol in ours) else []
         extremes = [t.substitute(goal, dict.fromkeys(unknown, size)) for size in (1, 4096)] if unknown else []
+        extremes += [t.at_most(leaf, 4096) for leaf in leaves_of(goal) if unknown and _is_setting(leaf)]
         for attempt in ([], extremes) if extremes else ([],):
             model = self.solver.example([*conditions, *attempt])
             if model is None:

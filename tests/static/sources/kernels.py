@@ -16,14 +16,14 @@ class SharedPrefixMetadataBuilder:
         shared = torch.tensor([common_prefix_len], dtype=torch.int32, device=self.device)
         flash.get_scheduler_metadata(1, 1, self.longest, 8, 2, 64, shared)
         flash.get_scheduler_metadata(num_reqs, 1, self.longest, 8, 2, 64, self.lens[:num_reqs])
-        flash.get_scheduler_metadata(num_reqs, 1, self.longest, 8, 2, 64, self.lens)
+        flash.get_scheduler_metadata(num_reqs, 1, self.longest, 8, 2, 64, self.lens)  # error: plan-batch-mismatch
         flash.get_scheduler_metadata(num_reqs, 1, 9, 8, 2, 64, self.lens[:num_reqs].long())  # error: dtype-mismatch
         return plan(num_reqs, shared) if common_prefix_len else None
 
 
 def plan_against_call(q, k, v, offsets, used, table):
     plan = flash.get_scheduler_metadata(len(used), 4, 64, q.shape[1], k.shape[-2], q.shape[2], used, num_splits=8)
-    flash.flash_attn_varlen_func(  # error: plan-splits-mismatch  # error: plan-options-mismatch
+    flash.flash_attn_varlen_func(  # error: plan-splits-mismatch
         q, k.view(-1, 16, 2, 64), v, 4, offsets, 64, seqused_k=used, block_table=table, scheduler_metadata=plan, fa_version=3
     )
 
