@@ -88,10 +88,12 @@ class Judge:
         if self.spent[key] > QUESTIONS_PER_RULE:
             raise Undecided
         failure = Search(self.solver, obligation, records.cuts, extra).failure()
-        self.spent[key] += self.solver.asked - asked
+        searched = self.solver.asked
+        self.spent[key] += searched - asked
         if failure is None:
             return _unknowns(obligation) if wants_proof else "undecided"
         model = counterexamples.example_of(self.solver, obligation, failure)
+        self.spent[key] += self.solver.asked - searched
         concrete = Concretiser(model) if model else None
         finding = obligation.confirm(concrete) if concrete else None
         if model is None or concrete is None or finding is None:

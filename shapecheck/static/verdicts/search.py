@@ -221,7 +221,7 @@ class Search:
     def _always(self, goal: Bool, choices: list[Bool]) -> Failure | None:
         """It fails on this path whatever the inputs."""
         # That code copes with an empty input does not say that it ever gets one.
-        sizes = [leaf for leaf in leaves_of(*choices) if not {"size", "numel"}.isdisjoint(t.symbol_of(leaf).tags)]
+        sizes = [leaf for leaf in leaves_of(goal, *choices) if {"size", "numel"} & t.symbol_of(leaf).tags]
         conditions = [goal, *self.everything, *choices, *(t.at_most(1, size) for size in sizes)]
         if self._is_certain(goal, choices) and self.solver.possible(conditions):
             return Failure(conditions, choices)

@@ -87,3 +87,19 @@ def expects_padding(q, k, v, ends, out):
 
 def knows_nothing_of_its_siblings(q, k, v, ends):
     return vendor.npu_fused_infer_attention_score(**packed(q[: ends[-1]], k, v, ends, ends))
+
+
+class DecodeState(Base):
+    def forward(self, layer, query, key, value, kv_cache, attn_metadata):
+        n, ends = attn_metadata.real, attn_metadata.ends
+        one_each = torch.ones(len(ends), dtype=torch.int32).cumsum(0).tolist()
+        if attn_metadata.phase == self.states.DecodeOnly:
+            fused(**packed(query[:n], key[:n], value[:n], one_each, ends))
+        else:
+            fused(**packed(query[:n], key[:n], value[:n], one_each, ends))  # error: query-length-mismatch
+
+
+def copes_with_no_offsets(q, k, v, offsets):
+    flat = offsets.view(-1).tolist()
+    ends = flat[1:] if flat else flat
+    return fused(**packed(q, k, v, ends, ends))
