@@ -24,7 +24,7 @@ _STACK_BYTES = 512 * 2**20
 
 def python_files(path: Path, errors: list[str]) -> Iterator[Path]:
     """A file, or the Python files below a folder, without hidden folders and virtual environments."""
-    if not path.is_dir():
+    if not os.path.isdir(path):
         yield path
         return
     for root, folders, files in os.walk(

@@ -233,7 +233,10 @@ class Machine(State):
         if isinstance(value, Term | Ratio):
             return t.negate(t.equal(value.top if isinstance(value, Ratio) else value, 0))
         if isinstance(value, Box | Seq):
-            return t.below(0, self.length(value))
+            try:
+                return t.below(0, self.length(value))
+            except Unmodelled:
+                return self.unknown_flag(value)
         if isinstance(value, Tensor):
             return self._truth(self.integer(value)) if value.shape == () else self.unknown_flag(value)
         if not isinstance(value, Opaque) or (value.cls is not None and value.never_none):

@@ -157,7 +157,7 @@ def squeeze(m: Machine, x: Tensor, dim: Any = None) -> Any:
     listed = range(len(g.dims(m, x))) if dim is None else m.items(dim) if isinstance(dim, tuple | Box) else [dim]
     axes = [g.axis_of(m, x, each) for each in listed]
     if len(axes) > 1:
-        axes = sorted(set(axes), reverse=True)  # type: ignore[type-var]
+        axes = [*sorted(set(map(m.constant, axes)), reverse=True)]
 
     def drop(current: Tensor, rest: list[Int]) -> Any:
         if not rest:

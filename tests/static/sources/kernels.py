@@ -74,3 +74,9 @@ def placeholder(q, k, v, step):
 def deliberate(q, k, v, pytest):
     with pytest.raises(RuntimeError):
         torch_npu.npu_fused_infer_attention_score(q, k, v, scale=0.1, input_layout="THD")
+
+
+def tests_options_that_are_not_known(q, k, v, table, **options):
+    options[table.name] = q.squeeze((0, -1))
+    if options:
+        torch_npu.npu_fused_infer_attention_score(q, k, v, scale=0.1, input_layout="THD")  # error: unknown-layout
