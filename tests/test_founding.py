@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from examples.founding import __main__ as demo
 from examples.founding.cpu_engine import reconstruction
 from shapecheck import guard
 from tests.helpers import refused
@@ -42,3 +43,18 @@ def test_the_message_finishes_the_diagnosis():
     assert rule.startswith("  rule: key.shape[0] == actual_seq_lengths_kv[-1]   (when block_table is None")
     assert values == "  key = bfloat16[8, 4, 64]   actual_seq_lengths_kv = [2, 5]"
     assert hint.startswith("  help: if key is padded for graph capture")
+
+
+def test_the_demo_shows_a_bug_in_source_and_then_at_run_time(capsys):
+    assert {name: rule for name, (rule, _) in BUGS.items()} == demo.RULES
+    demo.show("gaudi_432")
+    in_source, at_run_time = capsys.readouterr().out.split("At run time:")
+    assert "error[bucket-min-above-max]" in in_source
+    assert "for example: " in in_source
+    assert "error[bucket-min-above-max]: minimum is 1024" in at_run_time
+
+
+def test_the_demo_fails_if_a_bug_is_not_found_in_source(monkeypatch):
+    monkeypatch.setenv("SHAPECHECK_IGNORE", "bucket-min-above-max")
+    with pytest.raises(SystemExit, match="gaudi_432: the bug was not found in source"):
+        demo.in_source("gaudi_432")
