@@ -1,0 +1,8 @@
+- id: shapecheck
+  name: shapecheck
+  description: Check calls to attention kernels against their contracts, without running the code.
+  entry: shapecheck check
+  language: python
+  types: [python]
+  # One process, so that a contract declared in one file applies to the others.
+  require_serial: true
