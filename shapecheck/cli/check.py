@@ -1,5 +1,6 @@
 """`shapecheck check`."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from shapecheck.core.text import printable
     "--format", "form", type=click.Choice(["text", "json", "github", "sarif"]), default="text", show_default=True
 )
 @click.option("--undecided", is_flag=True, help="Also list the rules that were neither proved nor violated, and why.")
-@click.option("--no-cache", is_flag=True, help="Check every file afresh.")
+@click.option("--no-cache", is_flag=True, help="Changes nothing: every run checks every file afresh.")
 def check(paths: tuple[Path, ...], form: str, undecided: bool, no_cache: bool) -> None:
     """Check Python files, or the files in folders, without running or importing them."""
     from shapecheck.cli import reports
@@ -24,9 +25,10 @@ def check(paths: tuple[Path, ...], form: str, undecided: bool, no_cache: bool) -
     errors: list[str] = []
     files: list[Path] = []
     for path in paths:
-        found = list(run.python_files(path, errors))
+        found = list(run.python_files(path, errors)) if os.path.isdir(path) else [path]
         errors += [] if found else [f"{path}: the folder holds no Python file"]
         files += found
+    files = list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))
     if sys.stderr.isatty() and len(files) > 1:
         with click.progressbar(length=len(files), label="Checking", show_pos=True, file=sys.stderr) as bar:
             results = run.check(files, lambda: bar.update(1))

@@ -45,7 +45,8 @@ def _summary_text(results: Results) -> str:
     found = _summary(results)
     errors = sum(problem.finding.level == "error" for problem in results.problems.values())
     return (
-        f"{counted(errors, 'error')}, {counted(len(results.problems) - errors, 'warning')} in {counted(results.files, 'file')}; "
+        f"{counted(errors, 'error')}, {counted(len(results.problems) - errors, 'warning')} "
+        f"in {counted(results.files, 'file')}; "
         f"{counted(found['call_sites'], 'call site')}: {counted(found['proved'], 'rule')} proved, "
         f"{found['violated']} violated, {found['undecided']} undecided"
     )
@@ -63,7 +64,7 @@ def _details(problem: Problem) -> list[str]:
     example = "   ".join(f"{name} = {_value(value)}" for name, value in problem.counterexample.items())
     return [
         *([f"for example: {example}"] if example else []),
-        *(f"when {text}   ({_place(site)})" for site, text in problem.conditions),
+        *dict.fromkeys(f"when {text}   ({_place(site)})" for site, text in problem.conditions),
         *(f"via {site.function}   ({_place(site)})" for site in problem.trace),
         *([f"help: {problem.finding.hint}"] if problem.finding.hint else []),
     ]
@@ -150,7 +151,8 @@ def _sarif(results: Results, undecided: bool) -> str:
                 "properties": {"counterexample": problem.counterexample},
             }
         )
-    for site, rule, reason in _undecided(results) if undecided else ():
+    listed = _undecided(results) if undecided else []
+    for site, rule, reason in listed:
         entries.append(
             {
                 "ruleId": rule,
@@ -160,7 +162,8 @@ def _sarif(results: Results, undecided: bool) -> str:
                 "locations": [_location(site)],
             }
         )
-    hints = {problem.finding.rule: problem.finding.hint for problem in _problems(results)}
+    hints = {rule: "" for _, rule, _ in listed}
+    hints |= {problem.finding.rule: problem.finding.hint for problem in _problems(results)}
     rules = [{"id": rule, **({"help": {"text": hint}} if hint else {})} for rule, hint in sorted(hints.items())]
     notes = [{"level": "error", "message": _message(short_path(text))} for text in (*results.errors, *results.faults)]
     run = {

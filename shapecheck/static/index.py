@@ -2,8 +2,8 @@
 
 import ast
 import functools
-import importlib.util
 import os
+import tokenize
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -42,7 +42,7 @@ class Source:
                 raise SourceError("not a regular file")
             if self.path.stat().st_size > MAX_BYTES:
                 raise SourceError(f"larger than the limit of {show_bytes(MAX_BYTES)}")
-            return importlib.util.decode_source(self.path.read_bytes())
+            return _decode(self.path.read_bytes())
         except OSError as error:
             raise SourceError(f"cannot be read: {error.strerror}") from None
         except (SyntaxError, ValueError, LookupError) as error:
@@ -51,11 +51,10 @@ class Source:
     @functools.cached_property
     def tree(self) -> ast.Module:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                return ast.parse(self.text)
+            return _parse(self.text)
         except SyntaxError as error:
-            raise SourceError(f"cannot be parsed: line {error.lineno}: {error.msg}") from None
+            line = f"line {error.lineno}: " if error.lineno else ""
+            raise SourceError(f"cannot be parsed: {line}{error.msg}") from None
         except ValueError as error:
             raise SourceError(f"cannot be parsed: {error}") from None
         except (RecursionError, MemoryError):
@@ -126,6 +125,27 @@ class Source:
             yield alias.asname or alias.name, Import(".".join(filter(None, [*base, node.module, alias.name])))
 
 
+def _parse(source: str | bytes) -> ast.Module:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ast.parse(source)
+
+
+def _decode(data: bytes) -> str:
+    """As an import does. `tokenize` alone is stricter: it wants UTF-8 up to the cookie, and in every comment."""
+    data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    head = [line.decode(errors="replace").encode() + b"\n" for line in data.split(b"\n", 2)[:2]]
+    encoding, _ = tokenize.detect_encoding(iter(head).__next__)
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        try:
+            _parse(data)
+        except (SyntaxError, ValueError, RecursionError, MemoryError):
+            raise error from None
+        return data.decode(encoding, errors="replace")
+
+
 def children(node: ast.AST) -> list[ast.AST]:
     """`ast.iter_child_nodes`, but quicker, and without the leaves that only say load or store."""
     found: list[ast.AST] = []
@@ -186,9 +206,9 @@ def _place(folder: Path) -> tuple[str, tuple[Path, ...]]:
     """The package that a folder is, which may skip an `__init__.py` on the way, and its import roots."""
     top, project = None, None
     for depth, parent in enumerate((folder, *folder.parents)):
-        if (parent / "__init__.py").is_file() and parent.name.isidentifier():
+        if os.path.isfile(parent / "__init__.py") and parent.name.isidentifier():
             top = parent
-        elif any((parent / mark).exists() for mark in _PROJECT_MARKS):
+        elif any(os.path.exists(parent / mark) for mark in _PROJECT_MARKS):
             project = parent
             break
         elif top is not None and depth > len(folder.relative_to(top).parts) + 1:
