@@ -228,7 +228,7 @@ def check_body(m: Machine, function: Function, declared: Declared, bound: dict[s
 
     def on_return(result: Any) -> None:
         def check(option: Any) -> None:
-            site = CallSite(m, function.dotted, bound | {"result": option})
+            site = CallSite(m, "", bound | {"result": option})
             axes.sizes = dict(before)
             with m.tentatively(), m.changed(in_contract=len(m.path)):
                 Matcher(m, axes, site.demand).match(result_spec, option, "result")

@@ -14,7 +14,13 @@ from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Term
 from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Named, Opaque, Tensor, alternatives
 
-_KINDS = {"torch.Tensor": "torch", "numpy.ndarray": "numpy", "builtins.list": "list", "typing.List": "list"}
+_KINDS = {
+    "builtins.float": "float",
+    "torch.Tensor": "torch",
+    "numpy.ndarray": "numpy",
+    "builtins.list": "list",
+    "typing.List": "list",
+}
 _KINDS |= {"torch.dtype": "dtype", "torch.device": "device", "torch.LongTensor": "torch", "torch.IntTensor": "torch"}
 
 

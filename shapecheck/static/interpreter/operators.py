@@ -12,7 +12,18 @@ from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Bool, Int, Term
-from shapecheck.static.symbolic.values import ABSENT, Box, Generic, Named, Opaque, Ratio, Tensor, is_constant, number
+from shapecheck.static.symbolic.values import (
+    ABSENT,
+    Box,
+    Generic,
+    Named,
+    Opaque,
+    Ratio,
+    Tensor,
+    is_constant,
+    is_float,
+    number,
+)
 
 _NAMES = "Add add Sub sub Mult mul Div truediv FloorDiv floordiv Mod mod Pow pow LShift lshift RShift rshift"
 _NAMES += " BitAnd and_ BitOr or_ BitXor xor MatMult matmul Eq eq NotEq ne Lt lt LtE le Gt gt GtE ge"
@@ -49,9 +60,13 @@ def binary(m: Machine, name: str, a: Any, b: Any) -> Any:
         try:
             return _binary(m, name, *pair)
         except Unmodelled:
-            return m.opaque(*pair)
+            return m.opaque(*pair, kind="float" if _gives_float(*pair) else None)
 
     return m.each_of([a, b], apply)
+
+
+def _gives_float(*sides: Any) -> bool:
+    return any(map(is_float, sides)) and all(is_float(side) or t.is_int(side) for side in sides)
 
 
 def _binary(m: Machine, name: str, a: Any, b: Any) -> Any:
@@ -73,7 +88,7 @@ def _binary(m: Machine, name: str, a: Any, b: Any) -> Any:
         if name in ("add", "sub"):
             return Ratio(on_integers(name, a.top, b * a.bottom), a.bottom)
         return Ratio(a.top * b, a.bottom) if name == "mul" else Ratio(a.top, a.bottom * b)
-    if isinstance(a, str) or isinstance(b, str):
+    if isinstance(a, str) or isinstance(b, str) or _gives_float(a, b):
         raise Unmodelled
     result = on_integers(name, m.integer(a), m.integer(b))
     if isinstance(result, Ratio) and (isinstance(a, Opaque) or isinstance(b, Opaque)):

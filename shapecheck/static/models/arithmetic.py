@@ -9,7 +9,16 @@ from shapecheck.static.models import geometry as g
 from shapecheck.static.models.registry import function, operation
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
-from shapecheck.static.symbolic.values import Box, Opaque, Ratio, Tensor, default_float, mentioned, unknown_shape
+from shapecheck.static.symbolic.values import (
+    Box,
+    Opaque,
+    Ratio,
+    Tensor,
+    default_float,
+    is_float,
+    mentioned,
+    unknown_shape,
+)
 
 _COMPARISONS = ("eq", "ne", *ORDERINGS)
 _EXACT = ("add", "sub", "mul", "floordiv", "mod", "maximum", "minimum")
@@ -28,6 +37,7 @@ def operate(m: Machine, name: str, a: Any, b: Any) -> Any:
         if name != "add" or not any(_is_scalar(side) or (is_array(side) and m.tensor(side).library) for side in others):
             raise Unmodelled
     library = x.library or "torch"
+    a, b = (1.0 if is_float(side) else side for side in (a, b))
     sides = [
         side
         if _is_scalar(side) or (isinstance(side, Opaque) and not is_array(side))

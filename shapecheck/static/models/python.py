@@ -108,6 +108,9 @@ builtin("bool")(lambda m, value: m.truth(value))
 builtin("abs")(lambda m, value: t.larger(value, -value) if t.is_int(value) else m.opaque(value))
 builtin("divmod")(lambda m, a, b: (operators.binary(m, "floordiv", a, b), operators.binary(m, "mod", a, b)))
 builtin("slice")(lambda m, a, *rest: containers.Slice(*([a, *rest, None][:3] if rest else [None, a, None])))
+function(*[f"math.{name}" for name in ("sqrt", "exp", "pow", "log", "log2", "log10", "tanh")])(
+    lambda m, *values: m.opaque(*values, kind="float")
+)
 function("math.prod")(lambda m, values: t.product(map(m.integer, m.items(values))))
 function("typing.cast")(lambda m, kind, value: value)
 function("functools.partial")(lambda m, callee, *args, **kwargs: Partial(callee, args, kwargs))
@@ -121,7 +124,7 @@ def to_float(m: Machine, value: Any) -> Any:
             return float(value)
         except (ValueError, OverflowError):
             raise Dead from None
-    return value if isinstance(value, Opaque) and value.kind is None else m.opaque(value)
+    return value if isinstance(value, Opaque) and value.kind is None else m.opaque(value, kind="float")
 
 
 def _register_extreme(name: str, largest: bool) -> None:

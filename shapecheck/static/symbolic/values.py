@@ -40,8 +40,8 @@ class Ratio:
 class Opaque:
     """An object about which little is known. Each use of it gives the same unknown answer.
 
-    `kind` is "torch", "numpy", "list", "dtype", "device" or "setting" if that much is known, `cls` its class in the
-    source, and `dotted` its name if it comes from a package that is not read.
+    `kind` is "torch", "numpy", "list", "float", "dtype", "device" or "setting" if that much is known, `cls` its class
+    in the source, and `dotted` its name if it comes from a package that is not read.
     """
 
     def __init__(self, name: str, sources: Iterable[Symbol] = (), kind: str | None = None, cls: Any = None) -> None:
@@ -74,6 +74,10 @@ class Opaque:
 
     def __repr__(self) -> str:
         return f"<{self.name}>"
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, float | Ratio) or (isinstance(value, Opaque) and value.kind == "float")
 
 
 def number(value: Int, name: str = "number") -> Opaque:
