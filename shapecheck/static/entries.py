@@ -14,18 +14,21 @@ from shapecheck.static.index import Definition, Source, descendants, statements
 from shapecheck.static.interpreter import calls, objects
 from shapecheck.static.interpreter.definitions import Class, Frame, Function, name_of, summary_of
 from shapecheck.static.interpreter.machine import Exhausted, Machine
-from shapecheck.static.interpreter.records import Site
+from shapecheck.static.interpreter.records import Records, Site
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.interpreter.world import World
 from shapecheck.static.symbolic.values import Opaque
 from shapecheck.static.verdicts.judge import Judge
 from shapecheck.static.verdicts.results import UNDECIDED, Results
 
+_REPLACING = frozenset({"patch", "object", "multiple", "Mock", "MagicMock", "setattr", "setitem"})
+
 
 class FileCheck:
     def __init__(self, world: World, source: Source, checked: Container[Path]) -> None:
         self.world, self.source, self.results = world, source, Results(files=1)
         self.judge = Judge(world, checked, self.results)
+        self.uses_mocks = _uses_mocks(source)
         self.entered: set[ast.AST] = set()
         self.started: set[ast.AST] = set()
         self.stopped: dict[ast.AST, str] = {}
@@ -77,13 +80,24 @@ class FileCheck:
                 self._undecided(function, "remaining-rules", self.stopped[function.node])
             else:
                 self.entered |= m.records.entered
-            self.judge.judge(m.records)
+            self.judge.judge(self._without_mocked(m.records) if self.uses_mocks else m.records)
         except Exception as error:
             if sys.flags.dev_mode:
                 raise
             self.stopped[function.node] = "a fault in shapecheck"
             self._undecided(function, "remaining-rules", self.stopped[function.node])
             self.results.faults.append(f"{self.source.path}: {function.qualname} was not fully checked: {error!r:.200}")
+
+    def _without_mocked(self, records: Records) -> Records:
+        """A test may give anything to a kernel that it has replaced. Only contracts in its own source still apply."""
+        kept = []
+        for obligation in records.obligations:
+            if obligation.counted and not obligation.is_kernel:
+                kept.append(obligation)
+            elif obligation.counted and obligation.sites[-1].path == self.source.path:
+                records.unchecked.append((obligation.sites, obligation.rule.name, "the file uses mocks"))
+        records.obligations = kept
+        return records
 
     def _undecided(self, function: Function, rule: str, reason: str, node: Any = None) -> Site:
         node = node or function.node
@@ -158,6 +172,17 @@ class FileCheck:
             isinstance(callee, Function | Class) and decorated.declaration_of(self._machine(), callee) is not None
         )
         return is_decorated or self.world.contracted(getattr(callee, "dotted", None)) is not None
+
+
+def _uses_mocks(source: Source) -> bool:
+    if "mock" not in source.text and "monkeypatch" not in source.text:
+        return False
+    if summary_of(source.tree).called.isdisjoint(_REPLACING):
+        return False
+    nodes = [node for node in statements(source.tree.body, True) if isinstance(node, ast.Import | ast.ImportFrom)]
+    imported = [f"{getattr(node, 'module', '')}.{alias.name}" for node in nodes for alias in node.names]
+    fixtures = {argument.arg for _, node, _ in source.functions for argument in node.args.args}
+    return any("mock" in name.split(".") for name in imported) or not fixtures.isdisjoint({"monkeypatch", "mocker"})
 
 
 def _calls_in(function: Any) -> list[ast.Call]:
