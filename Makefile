@@ -23,6 +23,7 @@ format: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/contract.py
+	$(BIN)/python benchmarks/fused.py
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,84 @@
+"""What a guard costs on a paged decode of Ascend's fused attention, beside jaxtyping + beartype on three shapes.
+
+python benchmarks/fused.py
+"""
+
+import functools
+import sys
+import types
+
+import torch
+from contract import batches, fastest, with_jaxtyping_shapes_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from shapecheck import guard
+from shapecheck.core import tally
+
+BLOCK, COLUMNS, HEADS, KEY_HEADS, WIDTH = 128, 32, 32, 8, 128
+
+
+def npu_fused_infer_attention_score(query, key, value, **options):
+    """Does nothing, so all the time is the guard's."""
+
+
+def on_device(*shape, dtype=torch.bfloat16):
+    """A plain tensor without storage, on the device type that torch_npu uses."""
+    return torch._C._acc.create_empty_tensor(shape, dtype)
+
+
+def decodes(requests, blocks=None, host_table=False):
+    """Sixteen calls, each with tensors and lengths of its own. By default the cache could fill the table."""
+    blocks = blocks or requests * COLUMNS
+    for step in range(16):
+        if host_table:
+            table = torch.randint(blocks, (requests, COLUMNS), dtype=torch.int32)
+        else:
+            table = on_device(requests, COLUMNS, dtype=torch.int32)
+        call = functools.partial(
+            npu_fused_infer_attention_score,
+            query=on_device(requests, HEADS, WIDTH),
+            key=on_device(blocks, BLOCK, KEY_HEADS * WIDTH),
+            value=on_device(blocks, BLOCK, KEY_HEADS * WIDTH),
+            atten_mask=on_device(2048, 2048, dtype=torch.int8),
+            block_table=table,
+            input_layout="TND",
+            block_size=BLOCK,
+            actual_seq_lengths=list(range(1, requests + 1)),
+            actual_seq_lengths_kv=(torch.randint(1, BLOCK * COLUMNS - 16, (requests,)) + step).tolist(),
+            num_key_value_heads=KEY_HEADS,
+            num_heads=HEADS,
+            scale=WIDTH**-0.5,
+            sparse_mode=3,
+        )
+        yield (call,)
+
+
+def main():
+    torch.manual_seed(0)
+    _setup_privateuseone_for_python_backend()
+    sys.modules["torch_npu"] = torch_npu = types.ModuleType("torch_npu")
+    torch_npu.npu_fused_infer_attention_score = npu_fused_infer_attention_score
+    peer, small, large = "jaxtyping + beartype, three shapes", "256 requests", "2,560 requests"
+    calls = {
+        small: decodes(256),
+        large: decodes(2560),
+        f"{small}, cache smaller than the table": decodes(256, blocks=256 * COLUMNS * 3 // 4),
+        f"{small}, block table read": decodes(256, host_table=True),
+        f"{large}, block table read": decodes(2560, host_table=True),
+    }
+    jobs = {peer: (with_jaxtyping_shapes_only(), list(batches()))}
+    jobs |= {name: (functools.partial.__call__, list(each)) for name, each in calls.items()}
+    with guard():
+        jobs[small][1][0][0]()
+        counts = tally.snapshot()
+        cost = fastest(jobs, rounds=300)
+    assert not tally.violated
+    print(counts.headline(), *counts.skips(), sep="\n")
+    for name, each in cost.items():
+        print(f"{name:45}{each:8.1f} µs a call")
+    print(f"{small} / jaxtyping + beartype: {cost[small] / cost[peer]:.2f} (target: below 1)")
+    print(f"{large} / {small}: {cost[large] / cost[small]:.1f} (target: at most 10)")
+
+
+if __name__ == "__main__":
+    main()
