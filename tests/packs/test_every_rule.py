@@ -23,10 +23,22 @@ def rules():
     return list({id(rule): rule for rule in defined + used}.values())
 
 
-def test_a_case_file_breaks_every_error_rule(rules):
-    findings = [finding for path in CASES.rglob("*.json") for finding in replay(path).findings]
+@pytest.fixture(scope="module")
+def findings():
+    return [finding for path in CASES.rglob("*.json") for finding in replay(path).findings]
+
+
+def test_a_case_file_breaks_every_error_rule(rules, findings):
     broken = {finding.rule for finding in findings if finding.level == "error"}
     assert sorted({rule.name for rule in rules if rule.level == "error"} - broken) == []
+
+
+def test_a_case_file_breaks_every_cuda_warning(rules, findings):
+    modules = [module for name, module in sys.modules.items() if name.startswith("shapecheck.packs.cuda.")]
+    defined = [thing for module in modules for thing in vars(module).values()]
+    warnings = {rule.name for rule in rules if rule.level == "warning" and any(rule is thing for thing in defined)}
+    assert warnings
+    assert sorted(warnings - {finding.rule for finding in findings}) == []
 
 
 def test_every_rule_has_a_hint_and_a_source(rules):
