@@ -10,6 +10,7 @@ from shapecheck.core.errors import nearest, suggestion
 
 CHIPS = {"a2": "A2", "910b": "A2", "a3": "A3", "910c": "A3", "310p": "310P", "950": "950", "a5": "950"}
 _KNOWN = ("chip", "cann", "flash-attn", "flashinfer", "torch", "torch-npu", "vllm", "vllm-ascend", "vllm-gaudi")
+_DISTRIBUTIONS = {"flashinfer": "flashinfer-python"}
 
 
 def parse_versions(table: object) -> dict[str, str]:
@@ -17,7 +18,7 @@ def parse_versions(table: object) -> dict[str, str]:
         raise ValueError(f'expected a table such as {{vllm = "0.8.5"}}, not {table!r}')
     versions = {}
     for key, value in table.items():
-        name = str(canonicalize_name(key))
+        name = canonical(key)
         if name not in _KNOWN and (meant := nearest(name, _KNOWN, 0.75)) and installed(name) is None:
             raise ValueError(f"unknown package {key!r}; did you mean {meant!r}?")
         if not isinstance(value, str):
@@ -47,16 +48,20 @@ def installed(package: str) -> str | None:
 
     if package == "chip":
         return None
-    try:
-        version = Version(metadata.version(package))
-    except (metadata.PackageNotFoundError, InvalidVersion, TypeError):
-        return None
-    return None if version.is_devrelease else version.public
+    for distribution in (_DISTRIBUTIONS.get(package, package), package):
+        try:
+            version = Version(metadata.version(distribution))
+        except (metadata.PackageNotFoundError, InvalidVersion, TypeError):
+            continue
+        return None if version.is_devrelease else version.public
+    return None
 
 
 @functools.cache
 def canonical(package: str) -> str:
-    return canonicalize_name(package)
+    """One name for a package, whether it is given as imported or as installed."""
+    name = str(canonicalize_name(package))
+    return next((imported for imported, published in _DISTRIBUTIONS.items() if published == name), name)
 
 
 @functools.cache

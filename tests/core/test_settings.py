@@ -1,7 +1,7 @@
 import pytest
 
 from shapecheck import ContractError, contract
-from shapecheck.core import settings
+from shapecheck.core import settings, versions
 
 FULL = """[project]
 description = "café"
@@ -106,3 +106,10 @@ def test_a_slip_in_the_environment_names_what_was_meant(project, monkeypatch, va
     settings.forget()
     with pytest.raises(ContractError, match=advice):
         settings.current()
+
+
+def test_flashinfer_is_found_under_the_name_that_it_is_installed_by(project, monkeypatch):
+    project.write("flashinfer_python-0.6.5.dist-info/METADATA", "Name: flashinfer-python\nVersion: 0.6.5\n")
+    monkeypatch.syspath_prepend(project.path)
+    assert versions.installed.__wrapped__("flashinfer") == "0.6.5"
+    assert versions.parse_versions({"flashinfer_python": "0.6.7"}) == {"flashinfer": "0.6.7"}

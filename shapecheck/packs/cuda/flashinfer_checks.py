@@ -110,16 +110,9 @@ PLANNED_WINDOW = Rule(
 )
 
 
-def released(specifier: str) -> bool:
-    """The package `flashinfer` is installed under the name `flashinfer-python`."""
-    if version_in("flashinfer", ">=0"):
-        return version_in("flashinfer", specifier)
-    return version_in("flashinfer-python", specifier)
-
-
 def check_wrapper(workspace: Array, kv_layout: str) -> None:
     require(kv_layout in LAYOUTS, LAYOUT)
-    if not released("<0.6.15") and workspace.numel() > 0:
+    if not version_in("flashinfer", "<0.6.15") and workspace.numel() > 0:
         workspace_byte_offset = workspace.storage_offset() * itemsize(workspace)
         require(workspace_byte_offset % 16 == 0, WORKSPACE)
 
@@ -235,7 +228,7 @@ def check_page_ids(cache: Any, kv_indptr: Array, kv_indices: Array) -> None:
 
 
 def check_rows(q: Array, planned_rows: int) -> None:
-    if released("<0.6.7"):
+    if version_in("flashinfer", "<0.6.7"):
         require(q.shape[0] >= planned_rows, PLANNED_ROWS)
     else:
         require(q.shape[0] == planned_rows, PLANNED_ROWS)
