@@ -28,7 +28,7 @@ LENGTHS_SHAPE = Rule(
 ROWS_EXCEEDED = Rule(
     "lengths-exceed-rows",
     "the requests cover more rows than the packed tensor has",
-    hint="npu_fusion_attention takes cumulative lengths; ring MLA and _npu_flash_attention take one per request",
+    hint="slice the lengths with the tensor, and check whether the kernel takes them cumulative or per request",
     source=sources.FUSION + "; inferred for the ATB kernels, which would read past the end",
 )
 ADDITIVE_MASK = Rule(

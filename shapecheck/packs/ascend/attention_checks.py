@@ -86,8 +86,8 @@ MASK_SHAPE = Rule(
 CHIP = Rule(
     "unsupported-on-chip",
     "this chip does not take the call",
-    hint="310P takes only float16, and in the incremental kernel 256 requests and 65,536 keys; "
-    "950 lacks that kernel, and both lack ring MLA",
+    hint="if the versions setting names the right chip, use another kernel; "
+    "where 310P has this one, it may take the call in float16, or with fewer requests or keys",
     source=sources.INCRE + "; ATB's host checks",
 )
 
