@@ -3,7 +3,6 @@
 python benchmarks/fused.py
 """
 
-import functools
 import sys
 import types
 
@@ -18,7 +17,7 @@ BLOCK, COLUMNS, HEADS, KEY_HEADS, WIDTH = 128, 32, 32, 8, 128
 
 
 def npu_fused_infer_attention_score(query, key, value, **options):
-    """Does nothing, so all the time is the guard's."""
+    """Does nothing, so the time is that of the guard and the bare call."""
 
 
 def on_device(*shape, dtype=torch.bfloat16):
@@ -29,28 +28,34 @@ def on_device(*shape, dtype=torch.bfloat16):
 def decodes(requests, blocks=None, host_table=False):
     """Sixteen calls, each with tensors and lengths of its own. By default the cache could fill the table."""
     blocks = blocks or requests * COLUMNS
-    for step in range(16):
+    for _ in range(16):
         if host_table:
             table = torch.randint(blocks, (requests, COLUMNS), dtype=torch.int32)
         else:
             table = on_device(requests, COLUMNS, dtype=torch.int32)
-        call = functools.partial(
-            npu_fused_infer_attention_score,
-            query=on_device(requests, HEADS, WIDTH),
-            key=on_device(blocks, BLOCK, KEY_HEADS * WIDTH),
-            value=on_device(blocks, BLOCK, KEY_HEADS * WIDTH),
-            atten_mask=on_device(2048, 2048, dtype=torch.int8),
-            block_table=table,
-            input_layout="TND",
-            block_size=BLOCK,
-            actual_seq_lengths=list(range(1, requests + 1)),
-            actual_seq_lengths_kv=(torch.randint(1, BLOCK * COLUMNS - 16, (requests,)) + step).tolist(),
-            num_key_value_heads=KEY_HEADS,
-            num_heads=HEADS,
-            scale=WIDTH**-0.5,
-            sparse_mode=3,
-        )
-        yield (call,)
+        query = on_device(requests, HEADS, WIDTH)
+        key, value = (on_device(blocks, BLOCK, KEY_HEADS * WIDTH) for _ in range(2))
+        mask = on_device(2048, 2048, dtype=torch.int8)
+        key_lengths = torch.randint(1, BLOCK * COLUMNS, (requests,)).tolist()
+        yield query, key, value, mask, table, list(range(1, requests + 1)), key_lengths
+
+
+def decode(query, key, value, mask, table, query_ends, key_lengths):
+    npu_fused_infer_attention_score(
+        query=query,
+        key=key,
+        value=value,
+        atten_mask=mask,
+        block_table=table,
+        input_layout="TND",
+        block_size=BLOCK,
+        actual_seq_lengths=query_ends,
+        actual_seq_lengths_kv=key_lengths,
+        num_key_value_heads=KEY_HEADS,
+        num_heads=HEADS,
+        scale=WIDTH**-0.5,
+        sparse_mode=3,
+    )
 
 
 def main():
@@ -67,11 +72,11 @@ def main():
         f"{large}, block table read": decodes(2560, host_table=True),
     }
     jobs = {peer: (with_jaxtyping_shapes_only(), list(batches()))}
-    jobs |= {name: (functools.partial.__call__, list(each)) for name, each in calls.items()}
+    jobs |= {name: (decode, list(each)) for name, each in calls.items()}
     with guard():
-        jobs[small][1][0][0]()
+        decode(*jobs[small][1][0])
         counts = tally.snapshot()
-        cost = fastest(jobs, rounds=300)
+        cost = fastest(jobs, rounds=1000)
     assert not tally.violated
     print(counts.headline(), *counts.skips(), sep="\n")
     for name, each in cost.items():

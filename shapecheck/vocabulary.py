@@ -1,15 +1,17 @@
 """The helpers that contracts are written with. Each works on real, described and symbolic values."""
 
 import bisect
+import functools
 import itertools
 import operator
+import struct
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from shapecheck.core import registry, settings, versions
 from shapecheck.core.described import NO_VALUES, Described, is_array, is_tensor
-from shapecheck.core.dtypes import ALIASES, ITEMSIZE, dtype_name, dtype_named, holds_integers
+from shapecheck.core.dtypes import ALIASES, ITEMSIZE, dtype_name, dtype_named, holds_integers, known_names
 from shapecheck.core.judgement import NO_ACCELERATOR, active
 from shapecheck.core.origins import Remembered, call_on, origin_of
 from shapecheck.core.reading import is_capturing, read
@@ -57,11 +59,11 @@ def _settings() -> settings.Settings:
     return judgement.settings if judgement else settings.current()
 
 
-def _version(package: str) -> str | None:
-    name = versions.canonical(package)
-    if (judgement := active.get()) is not None:
+def _version(name: str) -> str | None:
+    judgement = active.get()
+    if judgement is not None and name not in judgement.packages:
         judgement.packages |= {name}
-    return _settings().versions.get(name) or versions.installed(name)
+    return (judgement.settings if judgement else settings.current()).versions.get(name) or versions.installed(name)
 
 
 def _values(array: Any) -> Any:
@@ -74,9 +76,28 @@ def _values(array: Any) -> Any:
     return array.values
 
 
+@functools.lru_cache(maxsize=1024)
+def _unsigned(count: int) -> struct.Struct:
+    return struct.Struct(f"{count}Q")
+
+
+def _all_unsigned(values: Sequence[int]) -> bool:
+    """Packing refuses a negative number, in under half the time that `min` takes to find one."""
+    try:
+        _unsigned(len(values)).pack(*values)
+    except (struct.error, TypeError):
+        return False
+    return True
+
+
 @Term("{0} is {value}")
 def dtype(value: Any) -> str:
     """The name of a dtype, or of a tensor's: `"bfloat16"`."""
+    if type(value) is not str:
+        try:
+            return known_names[value.dtype]
+        except (AttributeError, KeyError, TypeError):
+            pass
     name = dtype_name(getattr(value, "dtype", value))
     return ALIASES.get(name, name) if type(value) is str else name
 
@@ -103,7 +124,7 @@ def integer(value: Any) -> int:
 @Term()
 def is_lengths(value: Any) -> bool | Broken:
     """Whether this is a list, tuple, 1-D tensor or 1-D array of integers."""
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, (list, tuple, range)):
         try:
             operator.index(sum(value))
         except TypeError:
@@ -137,7 +158,7 @@ def differences(offsets: Sequence[int], start: int | None = None) -> list[int]:
 
 @Term()
 def non_decreasing(values: Sequence[int]) -> bool | Broken:
-    if sorted(values) == list(values):
+    if sorted(values) == (values if type(values) is list else list(values)):
         return True
     at = next(at for at in range(1, len(values)) if values[at] < values[at - 1])
     return Broken(f"{{0}} falls from {values[at - 1]} to {values[at]} at index {at}")
@@ -145,7 +166,7 @@ def non_decreasing(values: Sequence[int]) -> bool | Broken:
 
 @Term()
 def each_at_least(values: Sequence[int], low: int) -> bool | Broken:
-    if not values or min(values) >= low:
+    if not values or (low == 0 and _all_unsigned(values)) or min(values) >= low:
         return True
     at = next(at for at, value in enumerate(values) if value < low)
     return Broken(f"{{0}} has {values[at]} at index {at}, below {low}")
@@ -216,6 +237,8 @@ def blocks_in_range(table: Any, key_lengths: int | Sequence[int], block_size: in
 
     entries = found.detach().cpu().numpy() if is_tensor(found) else np.asarray(found).reshape(table.shape)
     by_row = [key_lengths] * len(entries) if isinstance(key_lengths, int) else list(key_lengths)
+    if entries.size and entries.min() >= 0 and entries.max() < blocks:
+        return True
     reach = np.asarray(by_row, dtype=np.int64)[: len(entries), None]
     entries = entries[: len(reach)]
     wrong = (np.arange(entries.shape[1]) * block_size < reach) & ((entries < 0) | (entries >= blocks))
@@ -265,7 +288,7 @@ def in_capture() -> bool:
 @Term()
 def version_in(package: str, specifier: str) -> bool:
     """Whether the package is known to be in a range such as `">=0.10.1,<0.17"`. False if unknown."""
-    version = _version(package)
+    version = _version(versions.canonical(package))
     return version is not None and versions.satisfies(version, specifier)
 
 

@@ -101,7 +101,7 @@ def _snippet(text: str, place: ast.AST, **holes: Any) -> list[ast.stmt]:
 _REQUIRE = """
 try:
     if CONDITION:
-        _sc_held[RULE.name] += 1
+        COUNT
     else:
         _sc_refuse(RULE, STOP)
 except _sc_Exception as _sc_error:
@@ -140,7 +140,9 @@ class _Rewriter:
         return result
 
     def _is_plain(self, name: str) -> bool:
-        return name in self.plain or isinstance(self.scope.get(name), _PLAIN_GLOBALS)
+        owner, _, attribute = name.partition(".")
+        thing = resolve(ast.Attribute(load(owner), attribute), self.scope) if attribute else self.scope.get(name)
+        return name in self.plain or isinstance(thing, _PLAIN_GLOBALS)
 
     def _takes_tensors(self, func: ast.expr) -> bool:
         callee = resolve(func, self.scope)
@@ -161,7 +163,7 @@ class _Rewriter:
         unsure |= _changed_in_place(self.tree)
         assigned: dict[ast.AST, ast.expr] = {}
         for node in ast.walk(self.tree):
-            if isinstance(node, ast.Assign | ast.AugAssign):
+            if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign) and node.value:
                 targets = node.targets if isinstance(node, ast.Assign) else [node.target]
                 assigned |= {name: node.value for target in targets for name in ast.walk(target)}
         stores = [n for n in ast.walk(self.tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
@@ -179,7 +181,8 @@ class _Rewriter:
             if {"condition", "rule"} <= given.keys() <= {"condition", "rule", "stop"} and len(call.args) <= 2:
                 condition = self._with_helpers(self.reads.used(given["condition"]))
                 stop = given.get("stop", ast.Constant(False))
-                return _snippet(_REQUIRE, call, CONDITION=condition, RULE=given["rule"], STOP=stop)
+                count = self._count(given["rule"], call)
+                return _snippet(_REQUIRE, call, CONDITION=condition, COUNT=count, RULE=given["rule"], STOP=stop)
         if isinstance(node, ast.FunctionDef) and _is_direct(node):
             nested = copy.copy(node)
             nested.body = self._block(node.body, top=True)
@@ -209,6 +212,14 @@ class _Rewriter:
             handler, covered = " = ".join([*sorted(stored - own), "_sc_lost(RULES, _sc_error)"]), [node]
         template = f"try:\n    BODY\nexcept _sc_Unreadable as _sc_error:\n    {handler}"
         return _snippet(template, node, BODY=new, RULES=ast.Constant(self._rules_in(covered)))  # type: ignore[arg-type]
+
+    def _count(self, rule: ast.expr, place: ast.AST) -> ast.stmt:
+        """The statement that counts a rule as held. One that is known already gets a counter, which is quicker."""
+        if not isinstance(known := resolve(rule, self.scope), Rule):
+            return _snippet("_sc_held[RULE.name] += 1", place, RULE=rule)[0]
+        name = f"_sc_{len(self.given)}_passes"
+        self.given[name] = tally.passes(None, (known.name,))
+        return _snippet(f"{name}.count += 1", place)[0]
 
     def _guarded(self, node: Any) -> Any:
         """A statement with its reads guarded and its blocks rewritten."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
 
-from shapecheck.core import bodies, mismatches, registry, specs
+from shapecheck.core import bodies, mismatches, registry, screen, specs, tally
 from shapecheck.core.annotations import Reader
 from shapecheck.core.declaration import Declaration
 from shapecheck.core.errors import ContractError, nearest
@@ -103,6 +103,14 @@ class Contract:
     def _body(self) -> Callable[..., Any]:
         return bodies.prepared(self.function)
 
+    @functools.cached_property
+    def _screen(self) -> screen.Screen | None:
+        return screen.screen_for(self.declaration, self.defaults)
+
+    @functools.cached_property
+    def _screened(self) -> tally.Passes:
+        return tally.passes(None, self.declaration.argument_rules)
+
     def judge(self, judgement: Judgement, accepted: Collection[str] | None = None) -> Any:
         """Apply the rules to `judgement.arguments`, and return the description of the result.
 
@@ -113,7 +121,9 @@ class Contract:
             for name in [name for name in arguments if name not in self.names]:
                 self._unknown_argument(judgement, name, accepted)
             arguments = {name: value for name, value in arguments.items() if name in self.names}
-        if self.declaration.specs:
+        if self._screen is not None and screen.passes(self._screen, arguments):
+            self._screened.count += 1
+        else:
             every = {**self.defaults, **arguments}
             if self._keywords:
                 every[self._keywords] = {name: value for name, value in arguments.items() if name not in self.names}

@@ -15,7 +15,7 @@ ITEMSIZE = {name: size for size, names in _BY_SIZE.items() for name in names.spl
 ALIASES = {"half": "float16", "float": "float32", "double": "float64", "short": "int16", "int": "int32"}
 ALIASES |= {"long": "int64", "cfloat": "complex64", "cdouble": "complex128", "bool_": "bool"}
 
-_names: dict[Any, str] = {}
+known_names: dict[Any, str] = {}
 
 
 class DType(str):
@@ -37,7 +37,7 @@ class DType(str):
 def dtype_name(dtype: Any) -> str:
     """The name that jaxtyping matches a dtype by."""
     try:
-        return _names[dtype]
+        return known_names[dtype]
     except (KeyError, TypeError):
         pass
     scalar = getattr(dtype, "type", None)
@@ -45,7 +45,7 @@ def dtype_name(dtype: Any) -> str:
         return str(dtype) if scalar.__name__ == "void" and dtype.names else scalar.__name__
     name = str(dtype).rpartition(".")[2]
     if name in ITEMSIZE:
-        _names[dtype] = name
+        known_names[dtype] = name
     return name
 
 

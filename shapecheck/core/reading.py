@@ -11,7 +11,7 @@ from shapecheck.core.described import Described, is_array, is_ndarray, is_tensor
 from shapecheck.core.judgement import active
 from shapecheck.core.unknown import Unreadable
 
-_SCALARS = frozenset({int, float, bool, str, type(None)})
+_NEVER_ARRAYS = frozenset({int, float, bool, str, type(None), list, tuple, dict})
 _KEYED: tuple[type, ...] = (dict, type({}.values()))
 _NO_DATA = "a meta, fake or vmapped tensor has no values"
 _TORCH_LACKS_DATA = ("meta tensor", "tracing tensor", "vmap: it looks like")
@@ -65,7 +65,7 @@ def why_unreadable(tensor: Any) -> str | None:
 
 def read(value: Any) -> Any:
     """The value, for a use that goes beyond a tensor's metadata; `Unreadable` if that is not allowed."""
-    if type(value) in _SCALARS:
+    if type(value) in _NEVER_ARRAYS:
         return value
     if isinstance(value, Described):
         return value.contents()

@@ -26,7 +26,7 @@ GUARDS = {"_sc_read": read, "_sc_read_all": read_all, "_sc_isinstance": is_insta
 
 @dataclass(frozen=True)
 class Reads:
-    """`is_plain` says that a name never holds a tensor, nor anything with a tensor inside.
+    """`is_plain` says that a name, or a `module.name`, never holds a tensor, nor anything with a tensor inside.
 
     `takes_tensors` says that a callee guards its own reads, and `gives_plain` that its result is plain.
     """
@@ -40,6 +40,8 @@ class Reads:
         match node:
             case ast.Name(id=name):
                 return self.is_plain(name)
+            case ast.Attribute(value=ast.Name(id=name), attr=attr):
+                return attr in METADATA or (self.is_plain(name) and self.is_plain(f"{name}.{attr}"))
             case ast.Attribute(value=value, attr=attr):
                 return attr in METADATA or (isinstance(value, ast.Attribute) and self.plain(value))
             case ast.Subscript(value=value) | ast.Starred(value=value):

@@ -8,6 +8,7 @@ from shapecheck.core.errors import ContractError, ContractViolation
 from shapecheck.core.judgement import AFTER_ERROR, Judgement, active
 from shapecheck.core.reading import skip_reason
 from shapecheck.core.rules import Rule
+from shapecheck.core.unknown import Unreadable
 
 
 class Stop(BaseException):
@@ -29,9 +30,12 @@ def require(condition: object, rule: Rule, *, stop: bool = False) -> None:
 def refuse(rule: Rule, stop: bool, error: BaseException | None = None) -> None:
     """Record that a condition was false, or raised `error`."""
     _check_is_rule(rule)
+    judgement = active.get()
+    if judgement and type(error) is Unreadable:
+        judgement.skip([rule.name], str(error))
+        return
     if isinstance(error, ContractError | ContractViolation):
         raise error
-    judgement = active.get()
     if judgement and error is not None and not isinstance(error, NameError):
         reason = skip_reason(error) or (judgement.broken and AFTER_ERROR)
         if reason:

@@ -67,6 +67,7 @@ _VARIABLES = {
     "SHAPECHECK_VALUES": "values",
     "SHAPECHECK_IGNORE": "ignore",
 }
+_ENCODED = tuple(map(os.fsencode, _VARIABLES))
 
 
 def parse_table(table: object, where: str, allowed: Collection[str] = _PARSERS) -> dict[str, Any]:
@@ -125,11 +126,11 @@ def _refuse_misspelt_variables() -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _with_environment(*texts: str | None) -> Settings:
+def _with_environment(*texts: str | bytes | None) -> Settings:
     _refuse_misspelt_variables()
     fields: dict[str, Any] = {}
-    for (variable, key), text in zip(_VARIABLES.items(), texts, strict=True):
-        if text and text.strip():
+    for (variable, key), given in zip(_VARIABLES.items(), texts, strict=True):
+        if (text := os.fsdecode(given or "")).strip():
             value = split_names(text) if key == "ignore" else text
             fields |= parse_table({key: value}, f"environment variable {variable}")
     if "cases" in fields:
@@ -138,7 +139,11 @@ def _with_environment(*texts: str | None) -> Settings:
 
 
 def current() -> Settings:
-    return _with_environment(*map(os.environ.get, _VARIABLES))
+    # `os.environ.get` raises and catches two exceptions for each unset variable; its own table does not.
+    table = getattr(os.environ, "_data", None)
+    if table is None or os.name != "posix":
+        return _with_environment(*map(os.environ.get, _VARIABLES))
+    return _with_environment(*map(table.get, _ENCODED))
 
 
 def forget() -> None:

@@ -206,4 +206,4 @@ def result_dtype(query: Array, query_rope: Array | None, output_scale: Array | N
 
 
 def any_given(*arguments: Any) -> bool:
-    return any(argument is not None for argument in arguments)
+    return any([argument is not None for argument in arguments])  # noqa: C419 (a generator is slower when none is)

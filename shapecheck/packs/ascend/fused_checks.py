@@ -200,7 +200,9 @@ def check_paged_advice(
     require(block_size == 128 or (mla and block_size == 16), BLOCK_ROUTE)
     if key.shape[0] < batch * block_table.shape[1]:
         key_lengths = shared.per_request(key_lengths, batch)
-        require(key.shape[0] >= blocks_needed(key_lengths, block_size), CACHE_SIZE)
+        # Each request wastes less than a block, so an ample cache needs no exact count.
+        if key.shape[0] < sum(key_lengths) // block_size + batch:
+            require(key.shape[0] >= blocks_needed(key_lengths, block_size), CACHE_SIZE)
 
 
 def check_mode(mask: Array | None, sparse_mode: int, packed: bool, extra_modes: tuple[int, ...]) -> None:
@@ -227,7 +229,6 @@ def check_call(
     query: Array,
     key: Array,
     value: Array,
-    *,
     mask: Array | None,
     query_lengths: Any,
     key_lengths: Any,
@@ -239,6 +240,7 @@ def check_call(
     scale: float,
     pre_tokens: int,
     next_tokens: int,
+    *,  # With more keywords than these, CPython builds a dict for each call.
     input_layout: str,
     sparse_mode: int,
     block_size: int,
