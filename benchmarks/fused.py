@@ -3,11 +3,14 @@
 python benchmarks/fused.py
 """
 
+import importlib
+import statistics
 import sys
+import time
 import types
 
 import torch
-from contract import batches, fastest, with_jaxtyping_shapes_only
+from contract import batches, with_jaxtyping_shapes_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from shapecheck import guard
@@ -58,6 +61,23 @@ def decode(query, key, value, mask, table, query_ends, key_lengths):
     )
 
 
+def timed(jobs, rounds=600):
+    """The microseconds a call of each job, in each of the interleaved rounds."""
+    times = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, (function, calls) in jobs.items():
+            start = time.perf_counter_ns()
+            for arguments in calls:
+                function(*arguments)
+            times[name].append((time.perf_counter_ns() - start) / len(calls) / 1000)
+    return times
+
+
+def ratio(times, others):
+    """The median over rounds, which other load on the machine moves far less than a ratio of least times."""
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
+
+
 def main():
     torch.manual_seed(0)
     _setup_privateuseone_for_python_backend()
@@ -76,13 +96,16 @@ def main():
     with guard():
         decode(*jobs[small][1][0])
         counts = tally.snapshot()
-        cost = fastest(jobs, rounds=1000)
-    assert not tally.violated
+        times = timed(jobs)
+        importlib.import_module("torch._dynamo")
+        later = timed({name: jobs[name] for name in (peer, small)})
+    assert not tally.snapshot().violated
     print(counts.headline(), *counts.skips(), sep="\n")
-    for name, each in cost.items():
-        print(f"{name:45}{each:8.1f} µs a call")
-    print(f"{small} / jaxtyping + beartype: {cost[small] / cost[peer]:.2f} (target: below 1)")
-    print(f"{large} / {small}: {cost[large] / cost[small]:.1f} (target: at most 10)")
+    rows = [(name, each, times[peer]) for name, each in times.items()]
+    for name, each, beside in [*rows, (f"{small}, torch._dynamo imported", later[small], later[peer])]:
+        print(f"{name:45}{min(each):8.1f} µs a call{ratio(each, beside):8.2f} times jaxtyping + beartype")
+    print(f"{small} / jaxtyping + beartype: {ratio(times[small], times[peer]):.2f} (target: below 1)")
+    print(f"{large} / {small}: {ratio(times[large], times[small]):.1f} (target: at most 10)")
 
 
 if __name__ == "__main__":
