@@ -1,0 +1,112 @@
+"""What a guard costs on a paged decode of Ascend's fused attention, beside jaxtyping + beartype on three shapes.
+
+python benchmarks/fused.py
+"""
+
+import importlib
+import statistics
+import sys
+import time
+import types
+
+import torch
+from contract import batches, with_jaxtyping_shapes_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from shapecheck import guard
+from shapecheck.core import tally
+
+BLOCK, COLUMNS, HEADS, KEY_HEADS, WIDTH = 128, 32, 32, 8, 128
+
+
+def npu_fused_infer_attention_score(query, key, value, **options):
+    """Does nothing, so the time is that of the guard and the bare call."""
+
+
+def on_device(*shape, dtype=torch.bfloat16):
+    """A plain tensor without storage, on the device type that torch_npu uses."""
+    return torch._C._acc.create_empty_tensor(shape, dtype)
+
+
+def decodes(requests, blocks=None, host_table=False):
+    """Sixteen calls, each with tensors and lengths of its own. By default the cache could fill the table."""
+    blocks = blocks or requests * COLUMNS
+    for _ in range(16):
+        if host_table:
+            table = torch.randint(blocks, (requests, COLUMNS), dtype=torch.int32)
+        else:
+            table = on_device(requests, COLUMNS, dtype=torch.int32)
+        query = on_device(requests, HEADS, WIDTH)
+        key, value = (on_device(blocks, BLOCK, KEY_HEADS * WIDTH) for _ in range(2))
+        mask = on_device(2048, 2048, dtype=torch.int8)
+        key_lengths = torch.randint(1, BLOCK * COLUMNS, (requests,)).tolist()
+        yield query, key, value, mask, table, list(range(1, requests + 1)), key_lengths
+
+
+def decode(query, key, value, mask, table, query_ends, key_lengths):
+    npu_fused_infer_attention_score(
+        query=query,
+        key=key,
+        value=value,
+        atten_mask=mask,
+        block_table=table,
+        input_layout="TND",
+        block_size=BLOCK,
+        actual_seq_lengths=query_ends,
+        actual_seq_lengths_kv=key_lengths,
+        num_key_value_heads=KEY_HEADS,
+        num_heads=HEADS,
+        scale=WIDTH**-0.5,
+        sparse_mode=3,
+    )
+
+
+def timed(jobs, rounds=600):
+    """The microseconds a call of each job, in each of the interleaved rounds."""
+    times = {name: [] for name in jobs}
+    for _ in range(rounds):
+        for name, (function, calls) in jobs.items():
+            start = time.perf_counter_ns()
+            for arguments in calls:
+                function(*arguments)
+            times[name].append((time.perf_counter_ns() - start) / len(calls) / 1000)
+    return times
+
+
+def ratio(times, others):
+    """The median over rounds, which other load on the machine moves far less than a ratio of least times."""
+    return statistics.median(a / b for a, b in zip(times, others, strict=True))
+
+
+def main():
+    torch.manual_seed(0)
+    _setup_privateuseone_for_python_backend()
+    sys.modules["torch_npu"] = torch_npu = types.ModuleType("torch_npu")
+    torch_npu.npu_fused_infer_attention_score = npu_fused_infer_attention_score
+    peer, small, large = "jaxtyping + beartype, three shapes", "256 requests", "2,560 requests"
+    calls = {
+        small: decodes(256),
+        large: decodes(2560),
+        f"{small}, cache smaller than the table": decodes(256, blocks=256 * COLUMNS * 3 // 4),
+        f"{small}, block table read": decodes(256, host_table=True),
+        f"{large}, block table read": decodes(2560, host_table=True),
+    }
+    jobs = {peer: (with_jaxtyping_shapes_only(), list(batches()))}
+    jobs |= {name: (decode, list(each)) for name, each in calls.items()}
+    with guard():
+        decode(*jobs[small][1][0])
+        counts = tally.snapshot()
+        times = timed(jobs)
+        importlib.import_module("torch._dynamo")
+        later = timed({name: jobs[name] for name in (peer, small)})
+    assert not tally.snapshot().violated
+    print(counts.headline(), *counts.skips(), sep="\n")
+    rows = [(name, each, times[peer]) for name, each in times.items()]
+    for name, each, beside in [*rows, (f"{small}, torch._dynamo imported", later[small], later[peer])]:
+        print(f"{name:45}{min(each):8.1f} µs a call{ratio(each, beside):8.2f} times jaxtyping + beartype")
+    print(f"{small} / jaxtyping + beartype: {ratio(times[small], times[peer]):.2f} (target: below 1)")
+    print(f"{large} / {small}: {ratio(times[large], times[small]):.1f} (target: at most 10)")
+
+
+if __name__ == "__main__":
+    main()
