@@ -5,6 +5,8 @@ import hashlib
 import json
 import os
 import re
+import sys
+import time
 import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -20,6 +22,8 @@ from shapecheck.core.versions import installed
 
 MAX_PER_RULE = 20
 MAX_CASES = 500
+_LOCK_TRIES = 1000
+_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _PLACEMENT = frozenset({"device", "is_cpu", "is_cuda", "is_npu", "get_device"})
 
 _full: set[tuple[Path, str]] = set()
@@ -38,14 +42,49 @@ def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collec
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
-    names = [name for name in os.listdir(folder) if re.search(r"--[0-9a-f]{12}\.json$", name)]
-    if len(names) >= MAX_CASES or sum(name.startswith(stem) for name in names) >= MAX_PER_RULE:
-        _full.add((folder, stem))
-        return None
     title = first.message if first in judgement.findings else first.rule
     blames = [name for finding in findings for name in finding.parameters if name in judgement.arguments]
-    write(path, case_data(title, first.location, first.level, blames, _settings(judgement), calls))
+    case = case_data(title, first.location, first.level, blames, _settings(judgement), calls)
+    with _turn_at(folder):
+        names = [name for name in os.listdir(folder) if re.search(r"--[0-9a-f]{12}\.json$", name)]
+        if path.name in names:
+            return path
+        if len(names) >= MAX_CASES or sum(name.startswith(stem) for name in names) >= MAX_PER_RULE:
+            _full.add((folder, stem))
+            return None
+        write(path, case)
     return path
+
+
+@contextlib.contextmanager
+def _turn_at(folder: Path) -> Iterator[None]:
+    """Writers take turns, so that the limits hold. A killed one loses the lock, and its draft is cleared here.
+
+    Where the folder cannot be locked, or another writer is stuck, the case is written anyway.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        for _ in range(_LOCK_TRIES):
+            try:
+                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+                    (folder / name).unlink()
+            except BlockingIOError:
+                time.sleep(0.005)
+                continue
+            except OSError:
+                pass
+            break
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock, so closing is not enough.
+            fcntl.flock(handle, fcntl.LOCK_UN)
+        os.close(handle)
 
 
 def case_data(

@@ -9,6 +9,7 @@ import click
 from shapecheck.cli.check import check
 from shapecheck.cli.replay import replay
 from shapecheck.cli.rules import rules
+from shapecheck.cli.run import run
 from shapecheck.core import settings
 from shapecheck.core.errors import ContractError
 from shapecheck.core.text import printable
@@ -27,7 +28,9 @@ class _Commands(click.Group):
             ctx.exit(2)
 
 
-@click.group(cls=_Commands, commands=[check, replay, rules], context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=_Commands, commands=[check, replay, run, rules], context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="shapecheck")
 def main() -> None:
     """Check the shape contracts of attention kernels.

@@ -26,6 +26,9 @@ class Settings:
     file: Path | None = None
 
 
+# Read when there is no pyproject.toml above the working directory. `run` puts its own here.
+fallback_files: list[Path] = []
+
 _SWITCHES = dict.fromkeys(("0", "false", "no", "none"), "off") | dict.fromkeys(("1", "true", "yes", "on"), "raise")
 
 
@@ -101,7 +104,8 @@ def split_names(text: str) -> list[str]:
 @functools.cache
 def _from_file() -> Settings:
     here = Path.cwd()
-    file = next((p for folder in (here, *here.parents) if (p := folder / "pyproject.toml").is_file()), None)
+    nearby = [folder / "pyproject.toml" for folder in (here, *here.parents)]
+    file = next((path for path in (*nearby, *fallback_files) if path.is_file()), None)
     if file is None:
         return Settings()
     try:

@@ -2,13 +2,17 @@
 
 import shlex
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from shapecheck.core.errors import ContractViolation, ContractWarning
 from shapecheck.core.judgement import Judgement, short_path
 from shapecheck.core.reading import is_capturing
+from shapecheck.core.rules import Finding
 
 _told: set[str] = set()
+
+# Each is given a finding and the line about its saved case, before the finding is raised or shown.
+listeners: list[Callable[[Finding, str | None], None]] = []
 
 
 def enforce(judgement: Judgement, attributes: Collection[str] = ()) -> None:
@@ -16,6 +20,8 @@ def enforce(judgement: Judgement, attributes: Collection[str] = ()) -> None:
     if not judgement.findings and not judgement.repeats:
         return
     note = _save(judgement, attributes)
+    for finding in judgement.findings:
+        announce(finding, note)
     if judgement.settings.mode != "warn" and any(finding.level == "error" for finding in judgement.findings):
         violation = ContractViolation(sorted(judgement.findings, key=lambda finding: finding.level))
         if note:
@@ -29,6 +35,11 @@ def enforce(judgement: Judgement, attributes: Collection[str] = ()) -> None:
         else:
             module = frame.f_globals.get("__name__")
             warnings.warn_explicit(text, ContractWarning, frame.f_code.co_filename, frame.f_lineno, module)
+
+
+def announce(finding: Finding, note: str | None = None) -> None:
+    for listener in listeners:
+        listener(finding, note)
 
 
 def warn_once(text: str, key: str | None = None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -9,8 +10,8 @@ from types import MethodType, ModuleType
 from typing import Any
 
 from shapecheck.core import registry, settings
-from shapecheck.core.errors import suggestion
-from shapecheck.runtime import patching
+from shapecheck.core.errors import ContractWarning, suggestion
+from shapecheck.runtime import operators, patching, signatures
 from shapecheck.runtime.enforce import warn_once
 from shapecheck.runtime.imports import Watcher
 from shapecheck.runtime.kernels import Kernel
@@ -35,6 +36,14 @@ def guard() -> Iterator[None]:
         _guards.leave()
 
 
+def guard_until_exit() -> None:
+    """`guard()` for the rest of the process. Calling it again adds nothing."""
+    if not _lasting:
+        block = guard()
+        block.__enter__()
+        _lasting.append(block)
+
+
 def _is_mock(thing: Any) -> bool:
     return isinstance(thing, getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ()))
 
@@ -56,43 +65,67 @@ class _Guards:
         self._lock = threading.RLock()
         self._depth = 0
         self._patched: dict[int, tuple[Any, patching.Undo]] = {}
-        self._modules: set[str] = set()
+        self._modules = {"torch"}
+        self._operators = operators.Operators(self.attach)
         self._watcher = Watcher(self._modules.__contains__, self.attach)
+        os.register_at_fork(after_in_child=self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
     def enter(self) -> None:
         with self._lock:
             self._depth += 1
             if self._depth == 1:
                 sys.meta_path.insert(0, self._watcher)
-                registry.listeners.append(self.attach)
+                registry.listeners.append(self._registered)
             self.attach()
 
     def leave(self) -> None:
         with self._lock:
             self._depth -= 1
             if self._depth == 0:
-                registry.listeners.remove(self.attach)
+                registry.listeners.remove(self._registered)
                 with contextlib.suppress(ValueError):
                     sys.meta_path.remove(self._watcher)
+                self._operators.unwatch()
                 while self._patched:
                     self._patched.popitem()[1][1]()
 
+    def _registered(self) -> None:
+        self._operators.forget()
+        self.attach()
+
     def attach(self) -> None:
         with self._lock:
-            for name in registry.names() if self._depth else ():
+            if not self._depth:
+                return
+            with _warning_on_fault("torch.ops"):
+                self._operators.watch()
+            for name in registry.names():
                 contracts = [contract for contract in registry.contracts_for(name) if contract.guarded]
                 for spelling in {spelling: None for c in contracts for spelling in (c.name, *c.aliases)}:
+                    if spelling.startswith(operators.PREFIX):
+                        self._operators.assign(spelling, name)
+                        continue
                     parts = spelling.split(".")
                     self._modules.update(".".join(parts[:cut]) for cut in range(1, len(parts)))
-                    self._attach(name, spelling, is_users=not all(c.is_builtin for c in contracts))
+                    with _warning_on_fault(spelling):
+                        self._attach(name, spelling, is_users=not all(c.is_builtin for c in contracts))
 
     def _attach(self, name: str, spelling: str, is_users: bool) -> None:
         owner, attribute = _locate(spelling) or (None, "")
         if owner is None:
             return
+        if operator := operators.spelling_of(owner):
+            self._operators.assign(f"{operator}.{attribute}", name)
+            return
         target = inspect.getattr_static(owner, attribute, None)
         if isinstance(target, staticmethod | classmethod | MethodType):
             target = target.__func__
+        if operator := operators.spelling_of(target):
+            self._operators.assign(operator, name)
+            return
         if target is None and is_users and isinstance(owner, ModuleType | type) and not _is_loading(owner):
             hint = suggestion(attribute, vars(owner))
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
@@ -106,7 +139,18 @@ class _Guards:
         if isinstance(target, type):
             warn_once(f"{spelling} is a class, which cannot be guarded; write the contract for {spelling}.__init__")
             return
-        self._patched[id(target)] = target, patching.patch(owner, attribute, target, Kernel(name, target))
+        kernel = Kernel(name, signatures.of_function(target))
+        self._patched[id(target)] = target, patching.patch(owner, attribute, target, kernel)
+
+
+@contextlib.contextmanager
+def _warning_on_fault(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ContractWarning:
+        raise
+    except Exception as error:
+        warn_once(f"{name} could not be guarded: {type(error).__name__}: {error}", key=name)
 
 
 def _is_loading(owner: Any) -> bool:
@@ -118,3 +162,4 @@ def _is_loading(owner: Any) -> bool:
 
 
 _guards = _Guards()
+_lasting: list[object] = []

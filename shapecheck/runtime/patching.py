@@ -33,21 +33,13 @@ def _swap_code(function: FunctionType, hook: Hook) -> Undo:
 
     key = f"_shapecheck_{id(function):x}"
     call = f"{key}(args, kwargs)"
-    if inspect.iscoroutinefunction(function):
-        prefix, step = "async ", f"return await {call}"
-    elif inspect.isasyncgenfunction(function):
-        prefix, step = "async ", f"async for item in {call}: yield item"
-    else:
-        prefix, step = (
-            "",
-            f"return (yield from {call})" if inspect.isgeneratorfunction(function) else f"return {call}",
-        )
+    steps = [f"return await {call}"] if inspect.iscoroutinefunction(function) else functions.hand_back(function, call)
     cells = ", ".join(f"cell{at}" for at in range(len(code.co_freevars)))  # New code must have as many.
     lines = [
         f"def outer({cells}):",
-        f"  {prefix}def guarded(*args, **kwargs):",
+        f"  {functions.def_keyword(function)} guarded(*args, **kwargs):",
         f"    if False: [{cells}]",
-        f"    {step}",
+        *(f"    {step}" for step in steps),
     ]
     trampoline = functions.inner_code(functions.generate("guard", lines, {}).__code__)
 
@@ -57,7 +49,8 @@ def _swap_code(function: FunctionType, hook: Hook) -> Undo:
 
     def undo() -> None:
         function.__code__ = code
-        function.__globals__.pop(key, None)
+        # A generator that has not started, or another thread, may still be on its way to this name.
+        function.__globals__[key] = lambda args, kwargs: original(*args, **kwargs)
         if wrapped is None:
             vars(function).pop("__wrapped__", None)
         else:

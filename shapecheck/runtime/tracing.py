@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 from shapecheck.core import settings, tally
 from shapecheck.core.matching import TRACING
-from shapecheck.runtime.enforce import warn_once
+from shapecheck.core.rules import Finding
+from shapecheck.runtime.enforce import announce, warn_once
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -31,6 +32,17 @@ def at_trace_time(function: F) -> F:
 def untraced(function: F) -> F:
     """`function`, kept from being compiled when it is called after a graph break."""
     return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+def never_compile(function: Callable[..., Any], callees_too: bool) -> None:
+    """Keep Dynamo from compiling the function as a frame of its own. Unlike `untraced`, this costs nothing per call."""
+    frames = sys.modules["torch"]._C._dynamo.eval_frame
+    if hasattr(frames, "set_code_exec_strategy"):
+        actions = frames._FrameAction
+        strategy = frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, strategy)
+    else:
+        frames.skip_code(function.__code__)
 
 
 @at_trace_time
@@ -65,5 +77,6 @@ def must_raise(rule: str, text: str) -> bool:
     if given.mode != "warn":
         return True
     tally.violated[rule] += 1
+    announce(Finding(rule, "error", text.partition("]: ")[2], ()))
     warn_once(text)
     return False

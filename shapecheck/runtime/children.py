@@ -1,0 +1,72 @@
+"""Takes guards into the processes below `shapecheck run`, and brings back what they found."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from shapecheck import packs
+from shapecheck.core import registry, settings, tally
+from shapecheck.core.rules import Finding
+from shapecheck.core.tally import Tally
+from shapecheck.runtime import enforce, guards, ledger
+
+_STARTUP = Path(__file__).with_name("startup")
+_MAX_FINDINGS = 200
+
+
+def prepare(folder: Path) -> dict[str, str]:
+    """The environment of a command whose Python processes are to report to `folder`."""
+    packs.load()
+    given = settings.current()
+    names = [name for known in registry.names() for c in registry.contracts_for(known) for name in (c.name, *c.aliases)]
+    plan = {
+        "packages": sorted({"shapecheck", *(name.partition(".")[0] for name in names)}),
+        # The project's modules may import anything, which is not safe in the middle of another import.
+        "at_once": bool(given.contracts),
+        "settings": given.file and str(given.file),
+    }
+    (folder / "plan.json").write_text(json.dumps(plan), encoding="ascii")
+    path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "PYTHONPATH": path, "SHAPECHECK_RUN": str(folder)}
+    if os.environ.get("SHAPECHECK_CASES", "").strip():
+        environment["SHAPECHECK_CASES"] = str(given.cases)
+    return environment
+
+
+def join(folder: str, settings_file: str | None) -> None:
+    """Guard this process for the rest of its life. `startup/sitecustomize.py` calls this."""
+    if settings_file:
+        settings.fallback_files.append(Path(settings_file))
+        settings.forget()
+    counts = ledger.Ledger(Path(folder))
+    shown: dict[tuple[str, str, str], str] = {}
+
+    def record(finding: Finding, note: str | None) -> None:
+        place = (finding.rule, finding.op, finding.location)
+        if place not in shown and len(shown) < _MAX_FINDINGS:
+            shown[place] = "\n".join(filter(None, (str(finding), note)))
+        counts.add(("finding", (finding.level, place, shown[place]) if place in shown else (finding.level, (), "")), 1)
+
+    tally.divert(counts)
+    enforce.listeners.append(record)
+    guards.guard_until_exit()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`findings` has a level and a text for each rule and calling line. `faults` say why processes went unguarded."""
+
+    tally: Tally
+    findings: list[tuple[str, str]]
+    has_errors: bool
+    faults: list[str]
+
+
+def collect(folder: Path) -> Outcome:
+    totals = ledger.read(folder)
+    found = sorted(key for kind, key in totals if kind == "finding")
+    by_place = {place: (level, text) for level, place, text in reversed(found) if text}
+    faults = {path.read_text(encoding="utf-8", errors="replace") for path in folder.glob("*.fault")}
+    has_errors = any(level == "error" for level, _, _ in found)
+    return Outcome(Tally.of(totals.items()), sorted(by_place.values()), has_errors, sorted(faults))

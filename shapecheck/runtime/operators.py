@@ -1,0 +1,162 @@
+"""Guards on `torch.ops` operators.
+
+The hook is on the two classes that all operators share. It therefore holds for every alias, for operators that are
+registered later, and for the calls that a compiled graph makes.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from shapecheck.core import tally
+from shapecheck.core.matching import TRACING
+from shapecheck.runtime import signatures, tracing
+from shapecheck.runtime.enforce import warn_once
+from shapecheck.runtime.kernels import Kernel, running
+
+PREFIX = "torch.ops."
+
+# Calls in these namespaces are not reported as lacking a contract.
+_TORCHS_OWN = frozenset(
+    {"aten", "prim", "prims", "profiler", "inductor", "inductor_prims", "_inductor_test", "rngprims", "debugprims"}
+    | {"c10d", "c10d_functional", "_c10d_functional", "_c10d_functional_autograd", "_dtensor", "fsdp", "symm_mem"}
+    | {"mkl", "mkldnn", "onednn", "quantized", "_quantized", "quantized_decomposed", "export", "streams"}
+)
+
+
+def spelling_of(target: Any) -> str | None:
+    """`torch.ops.space.name`, with the overload if `target` is one. None for anything but an operator."""
+    names = getattr(sys.modules.get("torch._ops"), "__dict__", {})
+    if isinstance(target, getattr(sys.modules.get("torch._library.custom_ops"), "CustomOpDef", ())):
+        target = target._opoverload
+    if isinstance(target, (names.get("OpOverloadPacket", ()), names.get("OpOverload", ()))):
+        return f"{PREFIX}{target}".removesuffix(".default")
+    return None
+
+
+class _Route:
+    """What to do at a call of one operator object. `kernels` has an item for each overload that it may mean."""
+
+    def __init__(self, operator: Any, spelling: str, kernels: list[tuple[signatures.Signature, Kernel | None]]) -> None:
+        self.operator, self.spelling, self.kernels = operator, spelling, kernels
+
+    def __call__(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kernel = self.kernels[0][1]
+        if len(self.kernels) > 1:
+            kernel = next((found for shape, found in self.kernels if shape.fits(len(args), kwargs)), kernel)
+        function = functools.partial(original, self.operator)
+        if kernel is None:
+            return self._uncovered(function, args, kwargs)
+        # A Python wrapper that has the same contract, or a torch mode, hands on a call that was checked already.
+        if running.kernel == kernel.name or kernel.safely(self._is_traced, kernel, args, kwargs) is not False:
+            return function(*args, **kwargs)
+        return kernel.call(function, args, kwargs)
+
+    def _uncovered(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if running.kernel is not None or _is_compiling():
+            return function(*args, **kwargs)
+        tally.uncovered[self.spelling] += 1
+        running.kernel = self.spelling
+        try:
+            return function(*args, **kwargs)
+        finally:
+            running.kernel = None
+
+    def _is_traced(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """A rule would pin symbolic sizes. The compiled graph's own calls are checked, if it keeps the operator."""
+        torch = sys.modules["torch"]
+        if _is_compiling():
+            if any(overload._can_decompose() for overload in _overloads(self.operator)):
+                kernel.skip(TRACING)
+            return True
+        symbolic = (torch.fx.Proxy, torch._subclasses.FakeTensor, torch.SymInt)
+        if torch.jit.is_tracing() or any(isinstance(value, symbolic) for value in (*args, *kwargs.values())):
+            kernel.skip("the operator is being traced")
+            return True
+        return False
+
+
+def _is_compiling() -> bool:
+    return sys.modules["torch"]._guards.TracingContext.try_get() is not None
+
+
+def _overloads(operator: Any) -> list[Any]:
+    is_packet = isinstance(operator, sys.modules["torch._ops"].OpOverloadPacket)
+    return [getattr(operator, name) for name in operator.overloads()] if is_packet else [operator]
+
+
+class Operators:
+    """`look_again` is called at the first sight of an operator, which a module may just have bound to a name."""
+
+    def __init__(self, look_again: Callable[[], None]) -> None:
+        self._look_again = look_again
+        self._contracts: dict[str, str] = {}
+        self._kernels: dict[tuple[str, str], Kernel] = {}
+        self._routes: dict[Any, _Route | None] = {}
+        self._originals: dict[type, Any] = {}
+
+    def assign(self, spelling: str, contract: str) -> None:
+        spelling = spelling.removesuffix(".default")
+        if spelling not in self._contracts:
+            self._contracts[spelling] = contract
+            self.forget()
+
+    def forget(self) -> None:
+        self._routes.clear()
+
+    def watch(self) -> None:
+        """Does nothing until torch has been imported."""
+        if self._originals or not hasattr(sys.modules.get("torch"), "compiler"):
+            return
+        module = sys.modules["torch._ops"]
+        for function in (_Route.__call__, Operators._route):
+            tracing.never_compile(function, callees_too=True)
+        for kind in (module.OpOverloadPacket, module.OpOverload):
+            original = kind.__call__
+            kind.__call__ = self._hooked(original)
+            self._originals[kind] = original
+
+    def unwatch(self) -> None:
+        while self._originals:
+            kind, original = self._originals.popitem()
+            kind.__call__ = original  # type: ignore[method-assign]
+        for table in (self._contracts, self._kernels, self._routes):
+            table.clear()
+
+    def _hooked(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        routes = self._routes
+
+        @functools.wraps(original)
+        def call(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # A packet gets a new `_op` when an overload is added to it.
+            route = routes.get(operator._op, False)
+            if route is False:
+                route = routes[operator._op] = self._route(operator)
+            return route(original, args, kwargs) if isinstance(route, _Route) else original(operator, *args, **kwargs)
+
+        tracing.never_compile(call, callees_too=False)
+        return call
+
+    def _route(self, operator: Any) -> _Route | None:
+        space, name = str(operator).split(".")[:2]
+        spelling = f"{PREFIX}{space}.{name}"
+        is_torchs = space in _TORCHS_OWN
+        if is_torchs and not any(known.startswith(spelling) for known in list(self._contracts)):
+            return None
+        self._look_again()
+        try:
+            kernels = [self._kernel(overload, spelling) for overload in _overloads(operator)]
+        except Exception as error:
+            warn_once(f"{spelling} could not be guarded: {type(error).__name__}: {error}", key=spelling)
+            return None
+        if not kernels or (is_torchs and not any(kernel for _, kernel in kernels)):
+            return None
+        return _Route(operator, spelling, kernels)
+
+    def _kernel(self, overload: Any, packet: str) -> tuple[signatures.Signature, Kernel | None]:
+        signature, spelling = signatures.of_schema(overload._schema), f"{PREFIX}{overload}"
+        contract = self._contracts.get(spelling) or self._contracts.get(packet)
+        if contract is None:
+            return signature, None
+        return signature, self._kernels.setdefault((spelling, contract), Kernel(contract, signature))

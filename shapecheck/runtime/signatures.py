@@ -1,0 +1,44 @@
+"""The parameters that a function or an operator really has."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Signature:
+    """`takes_more` allows for further positional arguments. `accepted` is None where any keyword may be taken."""
+
+    positional: list[str]
+    takes_more: bool
+    accepted: frozenset[str] | None
+    defaults: dict[str, Any]
+
+    def fits(self, count: int, keywords: dict[str, Any]) -> bool:
+        """Whether a call with `count` positional arguments gives each parameter that needs one, and no other."""
+        given = {*self.positional[:count], *keywords}
+        return count <= len(self.positional) and given | self.defaults.keys() == self.accepted
+
+
+def of_function(function: Any) -> Signature:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return Signature([], True, None, {})
+    kinds = {parameter.kind.name for parameter in parameters}
+    return Signature(
+        [p.name for p in parameters if p.kind.name.startswith("POSITIONAL")],
+        "VAR_POSITIONAL" in kinds,
+        None if "VAR_KEYWORD" in kinds else frozenset(p.name for p in parameters),
+        {p.name: p.default for p in parameters if p.default is not p.empty},
+    )
+
+
+def of_schema(schema: Any) -> Signature:
+    arguments = schema.arguments
+    return Signature(
+        [argument.name for argument in arguments if not argument.kwarg_only],
+        False,
+        frozenset(argument.name for argument in arguments),
+        {argument.name: argument.default_value for argument in arguments if argument.has_default_value()},
+    )

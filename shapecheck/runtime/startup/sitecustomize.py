@@ -1,0 +1,68 @@
+"""Runs at the start of each Python process below `shapecheck run`, which puts this folder on PYTHONPATH.
+
+shapecheck is imported only once a package with contracts is. Importing it sooner would slow every helper process,
+and would load NumPy before a script has set its thread counts. The interpreter may be one that lacks shapecheck.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import os
+import runpy
+import sys
+
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
+
+def _run_the_users_own() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    this = sys.modules.pop(__name__)
+    try:
+        importlib.import_module("sitecustomize")
+    except ModuleNotFoundError as error:
+        if error.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault(__name__, this)
+
+
+def _record_fault(folder: str, error: Exception) -> None:
+    with contextlib.suppress(OSError), open(os.path.join(folder, f"{os.getpid()}.fault"), "wb") as file:
+        file.write(f"{sys.executable}: {type(error).__name__}: {error}".encode(errors="backslashreplace"))
+
+
+def _wait_for_kernels(folder: str) -> None:
+    with open(os.path.join(folder, "plan.json"), encoding="ascii") as file:
+        plan = json.load(file)
+
+    def join() -> None:
+        if watcher in sys.meta_path:
+            sys.meta_path.remove(watcher)
+            try:
+                importlib.import_module("shapecheck.runtime.children").join(folder, plan["settings"])
+            except Exception as error:
+                _record_fault(folder, error)
+
+    imports = runpy.run_path(os.path.join(os.path.dirname(_HERE), "imports.py"))
+    watcher = imports["Watcher"](plan["packages"].__contains__, join)
+    sys.meta_path.insert(0, watcher)
+    if plan["at_once"] or any(name in sys.modules for name in plan["packages"]):
+        join()
+
+
+def _start() -> None:
+    folder = os.environ.get("SHAPECHECK_RUN")
+    try:
+        _run_the_users_own()
+    finally:
+        if folder:
+            try:
+                _wait_for_kernels(folder)
+            except Exception as error:
+                _record_fault(folder, error)
+
+
+if __name__ == "sitecustomize":
+    _start()
