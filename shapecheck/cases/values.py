@@ -280,7 +280,10 @@ class Encoder:
         return form
 
     def _record(self, value: Any, depth: int) -> dict[str, Any]:
-        name, *bases = map(dotted_name, type(value).__mro__[:-1] or [object])
+        classes = (
+            value._classes if isinstance(value, Record) else map(dotted_name, type(value).__mro__[:-1] or [object])
+        )
+        name, *bases = classes
         fields = {}
         for attribute in sorted(self.attributes) if depth < _RECORD_DEPTH else ():
             with contextlib.suppress(Exception):

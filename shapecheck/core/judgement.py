@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any
 
 from shapecheck.core import settings, tally
+from shapecheck.core.errors import ContractError
 from shapecheck.core.rules import Finding, Rule
 from shapecheck.core.settings import Settings
 from shapecheck.core.waivers import waived_at
@@ -78,12 +79,23 @@ class Judgement:
         if earlier := warned.get((rule.name, file, line)):
             self.repeats.append(earlier)
             return
-        finding = dataclasses.replace(explain(), op=self.op, location=place_of(frame))
+        finding = dataclasses.replace(_worded(rule, explain), op=self.op, location=place_of(frame))
         warned[rule.name, file, line] = finding
         self.findings.append(finding)
 
 
 active: ContextVar[Judgement | None] = ContextVar("judgement", default=None)
+
+
+def _worded(rule: Rule, explain: Callable[[], Finding]) -> Finding:
+    """A fault in the wording must not hide a rule that is known to be broken."""
+    try:
+        return explain()
+    except ContractError:
+        raise
+    except Exception as error:
+        message = f"{rule.reason} (shapecheck could not say more: {type(error).__name__}: {error})"
+        return Finding(rule.name, rule.level, message, (), hint=rule.hint)
 
 
 def place_of(frame: FrameType | None) -> str:

@@ -1,15 +1,19 @@
 """Remembers which call returned a plan, and which calls set up an object, without keeping any tensor alive."""
 
 import contextlib
+import enum
+import numbers
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from shapecheck.core.described import Call, Described, Record, is_array, is_ndarray, is_tensor
+from shapecheck.core.described import Call, Described, Record, dotted_name, is_array, is_ndarray, is_tensor
 from shapecheck.core.dtypes import holds_integers
 from shapecheck.core.reading import why_unreadable
 from shapecheck.core.unknown import Unknown
+
+_PLAIN = (type(None), numbers.Number, str, bytes, range, type, enum.Enum, Described, Unknown)
 
 _origins: dict[int, tuple["weakref.ref[Any]", int | None, Call]] = {}
 
@@ -34,7 +38,14 @@ def _copy(value: Any, keeps_values: Callable[[Any], bool]) -> Any:
         return describe(value, keeps_values(value))
     if type(value) is dict:
         return {key: _copy(item, keeps_values) for key, item in value.items()}
-    return type(value)(_copy(item, keeps_values) for item in value) if type(value) in (list, tuple) else value
+    if type(value) in (list, tuple):
+        return type(value)(_copy(item, keeps_values) for item in value)
+    if isinstance(value, _PLAIN) or type(value).__module__ in ("torch", "numpy"):
+        return value
+    # Any other object may lead to a tensor, so only its own plain attributes and tensors are kept.
+    fields = value._asdict() if hasattr(value, "_asdict") else getattr(value, "__dict__", {})
+    kept = {name: item for name, item in fields.items() if isinstance(item, _PLAIN) or is_array(item)}
+    return Record([dotted_name(kind) for kind in type(value).__mro__[:-1] or [object]], _copy(kept, keeps_values))
 
 
 def _writes(array: Any) -> int | None:

@@ -151,3 +151,9 @@ def snapshot() -> Tally:
     totals: list[tuple[Entry, int]] = [((each.kind, key), n) for each in _ALL for key, n in list(each.items())]
     totals += [(("passes", key), counter.count) for key, counter in list(_passes.items())]
     return Tally.of([*totals, *(_ledger.totals() if _ledger else ())])
+
+
+def take_back(tally: Tally) -> None:
+    for counts in _ALL:
+        for key, count in getattr(tally, counts.kind).items():
+            counts[key] -= count

@@ -44,6 +44,11 @@ def guard_until_exit() -> None:
         _lasting.append(block)
 
 
+def attach() -> None:
+    """Look for functions that have appeared without an import that guards could see."""
+    _guards.attach()
+
+
 def _is_mock(thing: Any) -> bool:
     return isinstance(thing, getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ()))
 

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from shapecheck.core import origins, registry, tally
@@ -12,7 +13,7 @@ from shapecheck.core.errors import ContractError, ContractViolation, ContractWar
 from shapecheck.core.functions import where_defined
 from shapecheck.core.judgement import Judgement, Warned
 from shapecheck.core.reading import is_capturing
-from shapecheck.runtime import tracing
+from shapecheck.runtime import compiling, tracing
 from shapecheck.runtime.enforce import enforce, warn_once
 from shapecheck.runtime.signatures import Signature
 
@@ -34,12 +35,12 @@ class Kernel:
 
     def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tracing.is_tracing():
-            tracing.count_trace("", (), (f"the rules of {self.name}",))
+            compiling.check(self, args, kwargs)
             return function(*args, **kwargs)
         return tracing.untraced(self.call)(function, args, kwargs)
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        remember = self.safely(self.check, args, kwargs)
+        remember = self.safely(self.check, args, kwargs, sys._getframe())
         outer, running.kernel = running.kernel, self.name
         try:
             result = function(*args, **kwargs)
@@ -66,12 +67,12 @@ class Kernel:
         self.skip("the contract could not be applied")
         warn_once(f"a call of {self.name} was let through unchecked: {cause}", key=self.name)
 
-    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], None] | None:
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Callable[[Any], None] | None:
         """Enforce the contracts. If later calls will ask about this one, returns what to give its result to."""
         plan, method, kept = None, None, None
         tally.calls[self.name] += 1
         for contract in registry.contracts_for(self.name):
-            judgement = Judgement(self.name, {}, sys._getframe(1), self.warned)
+            judgement = Judgement(self.name, {}, caller, self.warned)
             try:
                 result = self._judge(contract, judgement, args, kwargs)
             except ContractError:

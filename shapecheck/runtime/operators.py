@@ -28,7 +28,8 @@ _TORCHS_OWN = frozenset(
 def spelling_of(target: Any) -> str | None:
     """`torch.ops.space.name`, with the overload if `target` is one. None for anything but an operator."""
     names = getattr(sys.modules.get("torch._ops"), "__dict__", {})
-    if isinstance(target, getattr(sys.modules.get("torch._library.custom_ops"), "CustomOpDef", ())):
+    custom: Any = getattr(sys.modules.get("torch._library.custom_ops"), "CustomOpDef", ())
+    if isinstance(target, custom):
         target = target._opoverload
     if isinstance(target, (names.get("OpOverloadPacket", ()), names.get("OpOverload", ()))):
         return f"{PREFIX}{target}".removesuffix(".default")

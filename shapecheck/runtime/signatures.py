@@ -17,7 +17,7 @@ class Signature:
     def fits(self, count: int, keywords: dict[str, Any]) -> bool:
         """Whether a call with `count` positional arguments gives each parameter that needs one, and no other."""
         given = {*self.positional[:count], *keywords}
-        return count <= len(self.positional) and given | self.defaults.keys() == self.accepted
+        return count <= len(self.positional) and frozenset(given).union(self.defaults) == self.accepted
 
 
 def of_function(function: Any) -> Signature:

@@ -19,7 +19,7 @@ def register() -> None:
         return
     try:
         guards.guard_until_exit()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         _logger.warning("shapecheck: guards are off in this process: %s: %s", type(error).__name__, error)
         return
     if _log not in enforce.listeners:

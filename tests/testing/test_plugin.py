@@ -37,3 +37,19 @@ def test_a_wrong_setting_stops_the_run(pytester):
     result = pytester.runpytest_subprocess()
     assert result.ret == pytest.ExitCode.USAGE_ERROR
     result.stderr.fnmatch_lines(["*pyproject.toml: *mode*"])
+
+
+def test_a_lone_surrogate_in_a_rules_name_crosses_from_an_xdist_worker(pytester):
+    pytester.makepyfile(
+        r"""
+        from shapecheck.core.judgement import Judgement
+
+        def test_skips():
+            from shapecheck import contract
+            contract("n > 0")(lambda n: n)(1)
+            Judgement("kernel", {}).skip(["argument \udc80"], "unknown")
+        """
+    )
+    result = pytester.runpytest_subprocess("-n", "1")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines([r"*skipped, unknown: argument \udc80 (1)"])

@@ -37,16 +37,24 @@ def _wait_for_kernels(folder: str) -> None:
     with open(os.path.join(folder, "plan.json"), encoding="ascii") as file:
         plan = json.load(file)
 
+    def is_outermost(name: str) -> bool:
+        """A namespace package runs no code, so the first module inside it stands for it."""
+        parts = name.split(".")
+        above = (sys.modules.get(".".join(parts[:cut])) for cut in range(1, len(parts)))
+        return parts[0] in plan["packages"] and not any(getattr(module, "__file__", None) for module in above)
+
     def join() -> None:
-        if watcher in sys.meta_path:
-            sys.meta_path.remove(watcher)
-            try:
+        try:
+            if watcher in sys.meta_path:
+                sys.meta_path.remove(watcher)
                 importlib.import_module("shapecheck.runtime.children").join(folder, plan["settings"])
-            except Exception as error:
-                _record_fault(folder, error)
+            elif "shapecheck.runtime.guards" in sys.modules:  # This package was still loading when guards came on.
+                sys.modules["shapecheck.runtime.guards"].attach()
+        except Exception as error:
+            _record_fault(folder, error)
 
     imports = runpy.run_path(os.path.join(os.path.dirname(_HERE), "imports.py"))
-    watcher = imports["Watcher"](plan["packages"].__contains__, join)
+    watcher = imports["Watcher"](is_outermost, join)
     sys.meta_path.insert(0, watcher)
     if plan["at_once"] or any(name in sys.modules for name in plan["packages"]):
         join()

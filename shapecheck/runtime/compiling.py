@@ -1,0 +1,103 @@
+"""Checks a call of a guarded Python function while Dynamo traces it: the compiled graph will not make that call."""
+
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from shapecheck.core import tally
+from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning
+from shapecheck.core.matching import TRACING
+from shapecheck.core.unknown import Unknown, Unreadable
+from shapecheck.runtime import tracing
+
+OTHER_SIZES = "the compiled graph also takes other sizes than those checked"
+
+_refusals: list[str] = []  # Dynamo traces one frame at a time.
+
+
+def check(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Dynamo traces this. Raising makes it run the call eagerly, unless fullgraph forbids that."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_judge)
+    refusal = _take_refusal()
+    if refusal:
+        raise ContractViolation(refusal)
+
+
+@tracing.at_trace_time
+def _take_refusal() -> str:
+    return _refusals.pop() if _refusals else ""
+
+
+def _judge(context: Any) -> None:
+    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    kernel = tracer.symbolic_locals["kernel"].realize().value
+    before = tally.snapshot()
+    try:
+        kernel.safely(_judge_examples, kernel, tracer)
+    except (ContractViolation, ContractError, ContractWarning) as error:
+        _refusals.append(str(error))
+        if not tracer.output.root_tx.one_graph:  # The eager call that follows is the one to count.
+            tally.take_back(tally.snapshot() - before)
+            kernel.warned.clear()
+
+
+def _judge_examples(kernel: Any, tracer: Any) -> None:
+    examples = _Examples()
+    try:
+        args, kwargs = (examples.of(tracer.symbolic_locals[name]) for name in ("args", "kwargs"))
+    except Unreadable as reason:
+        kernel.skip(str(reason))
+        return
+    kernel.check(args, kwargs, _as_frame(tracer))
+    if examples.vary:
+        kernel.skip(OTHER_SIZES)
+
+
+def _as_frame(tracer: Any) -> Any:
+    """The traced calls, with as much of a frame as it takes to name a line and find its waivers."""
+    if tracer is None:
+        return sys._getframe()
+    return SimpleNamespace(
+        f_code=tracer.f_code,
+        f_globals=tracer.f_globals,
+        f_lineno=tracer.lineno,
+        f_lasti=tracer.current_instruction.offset or 0,
+        f_back=_as_frame(getattr(tracer, "parent", None)),
+    )
+
+
+class _Examples:
+    """Turns Dynamo's variables into values with this call's sizes. A rule on a symbolic size would force recompiles."""
+
+    def __init__(self) -> None:
+        self._torch = sys.modules["torch"]
+        self._mode = self._torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True)
+        self.vary = False
+
+    def of(self, variable: Any) -> Any:
+        kinds = self._torch._dynamo.variables
+        variable = variable.realize()
+        if type(variable) is kinds.TensorVariable:
+            return self._tensor(variable.as_proxy().node.meta["example_value"])
+        if isinstance(variable, kinds.SymNodeVariable):
+            return self._number(variable.sym_num)
+        if type(variable) in (kinds.ListVariable, kinds.TupleVariable, kinds.lists.SizeVariable):
+            return (list if type(variable) is kinds.ListVariable else tuple)(map(self.of, variable.items))
+        if type(variable) is kinds.ConstDictVariable:
+            return {self.of(key.vt): self.of(item) for key, item in variable.items.items()}
+        return variable.as_python_constant() if variable.is_python_constant() else Unknown(TRACING)
+
+    def _number(self, number: Any) -> Any:
+        if isinstance(number, int | float):
+            return number
+        if number.node.hint is None:
+            raise Unreadable("a size or value depends on data that is not there")
+        self.vary = True
+        return number.node.hint
+
+    def _tensor(self, fake: Any) -> Any:
+        shape, strides = ([self._number(n) for n in sizes] for sizes in (fake.shape, fake.stride()))
+        with self._mode:
+            return self._torch.empty_strided(shape, strides, dtype=fake.dtype, device=fake.device)

@@ -1,0 +1,205 @@
+import itertools
+import types
+import warnings
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+from torch._subclasses import FakeTensorMode
+
+from shapecheck import ContractViolation, Rule, contract_for, guard, require
+from shapecheck.runtime.compiling import OTHER_SIZES
+from tests.helpers import accepts, broken, refused
+
+ROWS = Rule("rows", "one row per token")
+_numbers = itertools.count()
+
+
+def rows(key, lengths, out=None):
+    require(key.shape[0] == lengths[-1], ROWS)
+
+
+def scaled(key, lengths):
+    return key * 2
+
+
+@pytest.fixture
+def library():
+    """An empty namespace, whose operator `attend` has a contract."""
+    made = torch.library.Library(f"vendor{next(_numbers)}", "DEF")
+    contract_for(f"torch.ops.{made.ns}.attend")(rows)
+    yield made
+    torch._dynamo.reset()
+    made._destroy()
+
+
+def define(library, name="attend", key="CPU"):
+    library.define(f"{name}(Tensor key, SymInt[] lengths) -> Tensor")
+    library.define(f"{name}.out(Tensor key, SymInt[] lengths, *, Tensor(a!) out) -> Tensor(a!)")
+    library.impl(name, scaled, key)
+    if key == "CPU":
+        library.impl(name, scaled, "Meta")
+    library.impl(f"{name}.out", lambda key, lengths, out: out.copy_(key * 2), "CPU")
+    return getattr(getattr(torch.ops, library.ns), name)
+
+
+def test_aliases_and_overloads_are_checked_inside_the_block_only(library, counts):
+    attend, out = define(library), torch.zeros(5)
+    calls = [attend, attend.default, lambda *a: attend.out(*a, out=out), lambda *a: attend(*a, out=out)]
+    table, before = {attend: 1, attend.default: 2}, type(attend).__call__
+    with guard():
+        for call in calls:
+            assert call(torch.ones(5), [5]).tolist() == [2] * 5
+            [finding] = refused(call, torch.ones(5), [4])
+            assert finding.parameters == ("key", "lengths")
+        assert "test_operators.py:" in finding.location
+        assert (table[attend], table[attend.default]) == (1, 2)
+    assert counts().calls == {f"torch.ops.{library.ns}.attend": 8}
+    assert accepts(attend, torch.ones(5), [4]) and type(attend).__call__ is before
+
+
+def test_an_operator_that_is_defined_inside_the_block(library):
+    with guard():
+        assert broken(define(library), torch.ones(5), lengths=[4]) == ["rows"]
+
+
+def test_an_operator_under_a_modules_name_stays_an_operator(library, module):
+    vendor = module("vendor")
+    vendor.kernel = operator = define(library, "other")
+    contract_for("vendor.kernel")(rows)
+    with guard():
+        assert vendor.kernel is operator
+        assert refused(operator.default, torch.ones(5), [4])[0].op == "vendor.kernel"
+
+
+def test_a_custom_op(module):
+    @torch.library.custom_op("vendor_custom::kernel", mutates_args=())
+    def kernel(key: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+        return key * 2
+
+    module("vendor").kernel = kernel
+    contract_for("vendor.kernel")(rows)
+    with guard():
+        for call in (kernel, torch.ops.vendor_custom.kernel):
+            assert broken(call, torch.ones(5), [4]) == ["rows"]
+
+
+def test_a_name_that_its_first_call_rebinds_to_an_operator(module, counts):
+    library = torch.library.Library("atb", "FRAGMENT")
+
+    def _npu_reshape_and_cache_siso(*args, **kwargs):
+        library.define("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
+        library.impl("_npu_reshape_and_cache_siso", lambda *_: None, "CPU")
+        torch_npu._npu_reshape_and_cache_siso = torch.ops.atb._npu_reshape_and_cache_siso
+        return torch_npu._npu_reshape_and_cache_siso(*args, **kwargs)
+
+    torch_npu = module("torch_npu", _npu_reshape_and_cache_siso)
+    key, cache = torch.zeros(2, 1, 64).half(), torch.zeros(2, 128, 1, 64).half()
+    with guard():
+        for _ in range(2):
+            torch_npu._npu_reshape_and_cache_siso(key, cache, torch.tensor([0, 1]).int())
+        assert not accepts(torch_npu._npu_reshape_and_cache_siso, key, cache, torch.tensor([0, 999]).int())
+    library._destroy()
+    assert counts().calls == {"torch_npu._npu_reshape_and_cache_siso": 3}
+
+
+def test_each_call_counts_once_under_a_torch_mode(library, counts):
+    attend, other = define(library), define(library, "other")
+    with guard(), torch.device("cpu"):
+        attend(torch.ones(5), [5])
+        other(torch.ops.aten.ones([5]), [4])
+    assert (counts().calls.total(), counts().uncovered) == (1, {f"torch.ops.{library.ns}.other": 1})
+
+
+def test_gradients_and_torchscript_are_unchanged(library):
+    attend, key = define(library, key="CompositeImplicitAutograd"), torch.ones(2, requires_grad=True)
+    with guard(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        attend(key, [2]).sum().backward()
+        script = torch.jit.CompilationUnit(f"def f(x): return torch.ops.{library.ns}.attend(x, [2])")
+        assert script.f(key).tolist() == key.grad.tolist() == [2, 2]
+
+
+def test_fake_tensors_are_counted_as_skipped(library, counts):
+    attend = define(library)
+    with guard(), FakeTensorMode():
+        attend(torch.ones(5), [4])
+    assert {reason for _, reason in counts().skipped} == {"the operator is being traced"}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_each_call_of_an_operator_in_a_compiled_graph_is_checked(library, counts, backend):
+    attend = define(library)
+    compiled = torch.compile(lambda key, n: attend(key, [n]), fullgraph=True, dynamic=True, backend=backend)
+    compiled(torch.ones(3), 3)
+    with guard():
+        assert compiled(torch.ones(5), 5).tolist() == [2] * 5
+        assert broken(compiled, torch.ones(8), 5) == ["rows"]
+        torch._dynamo.reset()
+        assert broken(compiled, torch.ones(8), 5) == ["rows"]
+    assert (counts().held, counts().violated) == ({"rows": 1}, {"rows": 2})
+
+
+def test_an_operator_that_compilation_may_dissolve_is_counted_as_skipped(library, counts):
+    attend = define(library, key="CompositeImplicitAutograd")
+    with guard():
+        torch.compile(lambda key: attend(key, [2]), fullgraph=True, backend="aot_eager")(torch.ones(2))
+    assert counts().skipped and not counts().held
+
+
+def test_an_operator_in_code_that_dynamo_leaves_alone(library, counts):
+    attend, compiles = define(library), CompileCounter()
+    eager = torch.compiler.disable(lambda key: attend(key, [5]), recursive=False)
+    with guard():
+        assert broken(torch.compile(lambda key: eager(key), backend=compiles), torch.ones(8)) == ["rows"]
+    assert (compiles.frame_count, counts().violated) == (0, {"rows": 1})
+
+
+@pytest.fixture
+def vendor(module):
+    def kernel(key, lengths, out=None):
+        return key * 2
+
+    contract_for("vendor.kernel")(rows)
+    yield module("vendor", kernel)
+    torch._dynamo.reset()
+
+
+def test_a_python_function_is_checked_as_it_is_traced(vendor, counts):
+    workspace = types.SimpleNamespace()
+
+    def model(key):
+        return vendor.kernel(key + 1, lengths=[5], out=workspace)
+
+    compiles = CompileCounter()
+    with guard():
+        compiled = torch.compile(model, backend=compiles, dynamic=False)
+        assert compiled(torch.zeros(5)).tolist() == [2] * 5
+        assert (compiles.frame_count, counts().held, counts().skipped) == (1, {"rows": 1}, {})
+        [finding] = refused(compiled, torch.zeros(8))
+    assert finding.location.endswith(f"test_operators.py:{model.__code__.co_firstlineno + 1}")
+    assert counts().violated == {"rows": 1}
+
+
+def test_with_fullgraph_dynamos_error_quotes_the_finding(vendor, counts):
+    with guard(), pytest.raises((torch._dynamo.exc.Unsupported, ContractViolation), match="key has 8 rows"):
+        torch.compile(lambda key: vendor.kernel(key, [5]), fullgraph=True, backend="eager")(torch.zeros(8))
+    assert counts().violated == {"rows": 1}
+
+
+def test_a_waiver_holds_while_tracing(vendor, counts):
+    def model(key):
+        return vendor.kernel(key, [5])  # shapecheck: ignore[rows]
+
+    with guard():
+        torch.compile(model, fullgraph=True, backend="eager")(torch.zeros(8))
+    assert counts().skipped == {("rows", "waived"): 1}
+
+
+def test_tracing_pins_no_size_and_reads_no_value(vendor, counts):
+    compiles = CompileCounter()
+    with guard():
+        compiled = torch.compile(lambda key, n: vendor.kernel(key, n), fullgraph=True, dynamic=True, backend=compiles)
+        for size in (5, 6, 7):
+            compiled(torch.zeros(size), torch.tensor([size]))
+    assert compiles.frame_count == 1
+    assert {reason for _, reason in counts().skipped} == {OTHER_SIZES, "a meta, fake or vmapped tensor has no values"}
