@@ -1,4 +1,7 @@
-"""Shape contracts for the attention backends of LLM serving engines."""
+"""Shape contracts for the attention backends of LLM serving engines.
+
+PYTEST_DONT_REWRITE: `shapecheck run` imports this package before pytest does, which pytest would warn about.
+"""
 
 from shapecheck.core.contracts import contract_for
 from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning

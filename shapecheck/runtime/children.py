@@ -21,7 +21,8 @@ def prepare(folder: Path) -> dict[str, str]:
     given = settings.current()
     names = [name for known in registry.names() for c in registry.contracts_for(known) for name in (c.name, *c.aliases)]
     plan = {
-        "packages": sorted({"shapecheck", *(name.partition(".")[0] for name in names)}),
+        # pytest loads its plugins, shapecheck among them, with a finder that goes before ours.
+        "packages": sorted({"shapecheck", "pytest", *(name.partition(".")[0] for name in names)}),
         # The project's modules may import anything, which is not safe in the middle of another import.
         "at_once": bool(given.contracts),
         "settings": given.file and str(given.file),

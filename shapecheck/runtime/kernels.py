@@ -19,9 +19,10 @@ from shapecheck.runtime.signatures import Signature
 
 
 class _Running(threading.local):
-    """`kernel` names the innermost guarded call that this thread is in."""
+    """`kernel` names the innermost guarded call that this thread is in, and `uncovered` any other operator's."""
 
     kernel: str | None = None
+    uncovered: str | None = None
 
 
 running = _Running()

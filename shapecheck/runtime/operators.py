@@ -55,14 +55,14 @@ class _Route:
         return kernel.call(function, args, kwargs)
 
     def _uncovered(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if running.kernel is not None or _is_compiling():
+        if running.kernel is not None or running.uncovered == self.spelling or _is_compiling():
             return function(*args, **kwargs)
         tally.uncovered[self.spelling] += 1
-        running.kernel = self.spelling
+        outer, running.uncovered = running.uncovered, self.spelling
         try:
             return function(*args, **kwargs)
         finally:
-            running.kernel = None
+            running.uncovered = outer
 
     def _is_traced(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A rule would pin symbolic sizes. The compiled graph's own calls are checked, if it keeps the operator."""
@@ -111,7 +111,7 @@ class Operators:
         if self._originals or not hasattr(sys.modules.get("torch"), "compiler"):
             return
         module = sys.modules["torch._ops"]
-        for function in (_Route.__call__, Operators._route):
+        for function in (_Route.__call__, Operators._route, Kernel.__call__):
             tracing.never_compile(function, callees_too=True)
         for kind in (module.OpOverloadPacket, module.OpOverload):
             original = kind.__call__

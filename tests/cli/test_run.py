@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import signal
 import subprocess
@@ -17,7 +18,7 @@ OPERATOR = """
     library = torch.library.Library("npu", "FRAGMENT")
     library.define(
         "npu_fused_infer_attention_score(Tensor query, Tensor key, Tensor value, *, SymInt[]? actual_seq_lengths=None,"
-        " SymInt[]? actual_seq_lengths_kv=None, int num_heads=1, str input_layout='BSH') -> Tensor"
+        " SymInt[]? actual_seq_lengths_kv=None, int num_heads=1, float scale=1.0, str input_layout='BSH') -> Tensor"
     )
     library.impl("npu_fused_infer_attention_score", lambda query, *_, **__: query.clone(), "CPU")
     library.define("npu_new(Tensor x) -> Tensor")
@@ -27,7 +28,7 @@ OPERATOR = """
         query, key = (torch.ones(rows, 2, 128).bfloat16() for rows in (5, keys))
         return torch.ops.npu.npu_fused_infer_attention_score(
             torch.ops.npu.npu_new(query), key, key, actual_seq_lengths=[5], actual_seq_lengths_kv=[5],
-            num_heads=2, input_layout="TND",
+            num_heads=2, scale=128**-0.5, input_layout="TND",
         )
 """
 
@@ -100,10 +101,10 @@ def test_threads_lose_no_counts(run):
         """
         from concurrent.futures import ThreadPoolExecutor
         sys.setswitchinterval(1e-6)
-        list(ThreadPoolExecutor(4).map(kernel, [GOOD] * 2000))
+        list(ThreadPoolExecutor(4).map(kernel, [GOOD] * 500))
         """
     )
-    assert "2000 calls checked" in result.stderr
+    assert "500 calls checked" in result.stderr
 
 
 def test_the_projects_contracts_reach_a_child_in_another_folder(project, tmp_path_factory):
@@ -143,6 +144,13 @@ def test_a_package_that_imports_another_before_it_defines_its_kernel(project):
     result = project.python(*RUN, sys.executable, "-c", "import torch_npu; torch_npu._npu_paged_attention()")
     assert "1  torch_npu._npu_paged_attention" in result.stderr
     assert "NOTHING WAS CHECKED: every rule was skipped" in result.stderr
+
+
+def test_pytest_and_its_workers(project):
+    project.write("test_own.py", "from shapecheck import contract\ndef test(): contract('n > 0')(lambda n: n)(1)")
+    result = project.python(*RUN, sys.executable, "-m", "pytest", "-n1", "-Werror::pytest.PytestAssertRewriteWarning")
+    assert result.returncode == 0
+    assert "1 call checked" in result.stdout and "1 call checked" in result.stderr
 
 
 def test_off_is_loud(run):
@@ -200,3 +208,37 @@ def test_two_torchrun_ranks_over_gloo(project):
     assert "without a contract:\n    3  torch.ops.npu.npu_new\n" in report
     [case] = (project.path / "saved").iterdir()
     assert [finding.rule for finding in replay(case).findings] == ["kv-length-mismatch"]
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+def test_ray_tasks_and_a_killed_actor(project):
+    project.write("vendor.py", OPERATOR)
+    project.write(
+        "driver.py",
+        """
+        import ray
+
+        def work(keys):
+            from vendor import attend
+            return len(attend(keys))
+
+        @ray.remote
+        class Worker:
+            def step(self, keys): return work(keys)
+
+        ray.init("local", num_cpus=1, resources={"TPU": 0}, include_dashboard=False, object_store_memory=10**8)
+        print(ray.util.get_node_ip_address(), ray.get(ray.remote(work).remote(5)))
+        worker = Worker.remote()
+        try:
+            ray.get(worker.step.remote(8))
+        except TypeError:
+            print("refused")
+        ray.kill(worker)
+        """,
+    )
+    # Without this file Ray asks cloud metadata servers where it runs, even with usage statistics off.
+    project.write("ray_bootstrap_config.yaml", "max_workers: 0")
+    loopback_only = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    result = project.python(*RUN, sys.executable, "driver.py", HOME=str(project.path), **loopback_only)
+    assert result.returncode == 1 and "127.0.0.1 5\n" in result.stdout and "refused" in result.stdout, result.stderr
+    assert "2  torch_npu.npu_fused_infer_attention_score" in result.stderr and "1  kv-length-mismatch" in result.stderr

@@ -111,11 +111,22 @@ def test_each_call_counts_once_under_a_torch_mode(library, counts):
     assert (counts().calls.total(), counts().uncovered) == (1, {f"torch.ops.{library.ns}.other": 1})
 
 
+def test_kernels_inside_an_engines_own_operator(library, counts):
+    attend, other, compiles = define(library), define(library, "other"), CompileCounter()
+    double = torch.compile(lambda key: key * 2, backend=compiles)
+    library.define("layer(Tensor key) -> Tensor")
+    library.impl("layer", lambda key: double(other(attend(key, [5]), [5])), "CPU")
+    with guard():
+        getattr(torch.ops, library.ns).layer(torch.ones(5))
+    assert {name.rpartition(".")[2] for name in counts().uncovered} == {"layer", "other"}
+    assert (counts().held, compiles.frame_count) == ({"rows": 1}, 1)
+
+
 def test_gradients_and_torchscript_are_unchanged(library):
     attend, key = define(library, key="CompositeImplicitAutograd"), torch.ones(2, requires_grad=True)
     with guard(), warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         attend(key, [2]).sum().backward()
-        script = torch.jit.CompilationUnit(f"def f(x): return torch.ops.{library.ns}.attend(x, [2])")
+        script = torch.jit.CompilationUnit(f"def f(x): return torch.ops.{library.ns}.attend(x, [2])\n")
         assert script.f(key).tolist() == key.grad.tolist() == [2, 2]
 
 
@@ -203,3 +214,17 @@ def test_tracing_pins_no_size_and_reads_no_value(vendor, counts):
             compiled(torch.zeros(size), torch.tensor([size]))
     assert compiles.frame_count == 1
     assert {reason for _, reason in counts().skipped} == {OTHER_SIZES, "a meta, fake or vmapped tensor has no values"}
+
+
+def test_a_function_that_breaks_the_graph_is_checked_in_full_at_each_call(module):
+    def kernel(key, lengths):
+        torch._dynamo.graph_break()
+        return key * 2
+
+    contract_for("vendor.kernel")(rows)
+    vendor = module("vendor", kernel)
+    with guard():
+        compiled = torch.compile(lambda key, n: vendor.kernel(key + 1, n), dynamic=True, backend="eager")
+        assert compiled(torch.zeros(5), torch.tensor([5])).tolist() == [2] * 5
+        assert broken(compiled, torch.zeros(8), torch.tensor([5])) == ["rows"]
+    torch._dynamo.reset()

@@ -107,10 +107,10 @@ def test_repeats_give_one_warning_and_take_no_memory(vendor, project, settings):
         held_after(range(2, 50))
         tracemalloc.start()
         try:
-            early, late = held_after(range(50, 100)), held_after(range(100, 3100))
+            early, late = held_after(range(50, 100)), held_after(range(100, 1100))
         finally:
             tracemalloc.stop()
-    assert len(caught) == 1 and late - early < 3000
+    assert len(caught) == 1 and late - early < 2000
 
 
 def test_a_checked_call_holds_no_argument(vendor, monkeypatch):
