@@ -1,7 +1,4 @@
-"""Shape contracts for the attention backends of LLM serving engines.
-
-PYTEST_DONT_REWRITE: `shapecheck run` imports this package before pytest does, which pytest would warn about.
-"""
+"""Shape contracts for the attention backends of LLM serving engines."""
 
 from shapecheck.core.contracts import contract_for
 from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,9 @@ def join(folder: str, settings_file: str | None) -> None:
     tally.divert(counts)
     enforce.listeners.append(record)
     guards.guard_until_exit()
+    # pytest warns about a plugin's package that was imported before it started, unless the docstring has this word.
+    for module in filter(None, map(sys.modules.get, ("shapecheck", "jaxtyping"))):
+        module.__doc__ = f"{module.__doc__ or ''}\nPYTEST_DONT_REWRITE"
 
 
 @dataclass(frozen=True)

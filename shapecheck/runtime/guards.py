@@ -1,6 +1,7 @@
 """`guard()`: finds the functions that have contracts, and puts a check before each."""
 
 import contextlib
+import functools
 import inspect
 import os
 import sys
@@ -23,25 +24,28 @@ def guard() -> Iterator[None]:
 
     It imports none of those functions: a module is guarded when it is loaded, before or during the block.
     """
-    if settings.current().mode == "off":
+    entered = _enter()
+    try:
         yield
-        return
+    finally:
+        if entered:
+            _guards.leave()
+
+
+@functools.cache
+def guard_until_exit() -> None:
+    """`guard()` for the rest of the process. Calling it again adds nothing."""
+    _enter()
+
+
+def _enter() -> bool:
+    if settings.current().mode == "off":
+        return False
     from shapecheck import packs
 
     packs.load()
     _guards.enter()
-    try:
-        yield
-    finally:
-        _guards.leave()
-
-
-def guard_until_exit() -> None:
-    """`guard()` for the rest of the process. Calling it again adds nothing."""
-    if not _lasting:
-        block = guard()
-        block.__enter__()
-        _lasting.append(block)
+    return True
 
 
 def attach() -> None:
@@ -84,7 +88,11 @@ class _Guards:
             if self._depth == 1:
                 sys.meta_path.insert(0, self._watcher)
                 registry.listeners.append(self._registered)
-            self.attach()
+            try:
+                self.attach()
+            except BaseException:  # A warning that is set to raise.
+                self.leave()
+                raise
 
     def leave(self) -> None:
         with self._lock:
@@ -110,15 +118,16 @@ class _Guards:
             for name in registry.names():
                 contracts = [contract for contract in registry.contracts_for(name) if contract.guarded]
                 for spelling in {spelling: None for c in contracts for spelling in (c.name, *c.aliases)}:
-                    if spelling.startswith(operators.PREFIX):
+                    if is_operator := spelling.startswith(operators.PREFIX):
                         self._operators.assign(spelling, name)
-                        continue
                     parts = spelling.split(".")
                     self._modules.update(".".join(parts[:cut]) for cut in range(1, len(parts)))
                     with _warning_on_fault(spelling):
-                        self._attach(name, spelling, is_users=not all(c.is_builtin for c in contracts))
+                        self._attach(
+                            name, spelling, is_expected=not (is_operator or all(c.is_builtin for c in contracts))
+                        )
 
-    def _attach(self, name: str, spelling: str, is_users: bool) -> None:
+    def _attach(self, name: str, spelling: str, is_expected: bool) -> None:
         owner, attribute = _locate(spelling) or (None, "")
         if owner is None:
             return
@@ -131,7 +140,7 @@ class _Guards:
         if operator := operators.spelling_of(target):
             self._operators.assign(operator, name)
             return
-        if target is None and is_users and isinstance(owner, ModuleType | type) and not _is_loading(owner):
+        if target is None and is_expected and isinstance(owner, ModuleType | type) and not _is_loading(owner):
             hint = suggestion(attribute, vars(owner))
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
         if (
@@ -167,4 +176,3 @@ def _is_loading(owner: Any) -> bool:
 
 
 _guards = _Guards()
-_lasting: list[object] = []
