@@ -7,6 +7,7 @@ from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.runtime.decorator import contract
 from shapecheck.runtime.guards import guard
+from shapecheck.standins.installation import stand_ins
 
 __all__ = [
     "ContractError",
@@ -18,4 +19,5 @@ __all__ = [
     "contract_for",
     "guard",
     "require",
+    "stand_ins",
 ]

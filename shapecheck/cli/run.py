@@ -12,21 +12,30 @@ import click
 from shapecheck.cli.run_report import report
 from shapecheck.core.text import printable
 from shapecheck.runtime import children
+from shapecheck.standins import installation
 
 _FORWARDED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--stand-ins",
+    metavar="NAMES",
+    multiple=True,
+    help=f"Provide these packages on the CPU, with commas between: {', '.join(installation.PACKAGES)}.",
+)
+@click.option("--replace-installed", is_flag=True, help="Let a stand-in hide a package that is really installed.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.pass_context
-def run(ctx: click.Context, command: tuple[str, ...]) -> None:
+def run(ctx: click.Context, stand_ins: tuple[str, ...], replace_installed: bool, command: tuple[str, ...]) -> None:
     """Run COMMAND with guards on in every Python process below it, then report on them all.
 
     Exits with the command's code, or 1 if that is 0 and an error was recorded.
     """
+    provided = installation.environment(installation.chosen(stand_ins, replace_installed)) if stand_ins else {}
     try:
         with tempfile.TemporaryDirectory(prefix="shapecheck-", ignore_cleanup_errors=True) as name:
-            status = _wait_for(command, children.prepare(Path(name)))
+            status = _wait_for(command, children.prepare(Path(name)) | provided)
             outcome = children.collect(Path(name))
     except OSError as error:
         click.echo(printable(f"shapecheck: cannot run {command[0]!r}: {error.strerror or error}"), err=True)

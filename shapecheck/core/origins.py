@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import numbers
 import weakref
 from collections.abc import Callable, Collection
@@ -10,12 +11,16 @@ from typing import Any
 
 from shapecheck.core.described import Call, Described, Record, dotted_name, is_array, is_ndarray, is_tensor
 from shapecheck.core.dtypes import holds_integers
-from shapecheck.core.reading import why_unreadable
+from shapecheck.core.reading import has_no_data, why_unreadable
 from shapecheck.core.unknown import Unknown
 
 _PLAIN = (type(None), numbers.Number, str, bytes, range, type, enum.Enum, Described, Unknown)
 
 _origins: dict[int, tuple["weakref.ref[Any]", int | None, Call]] = {}
+
+_MAX_STAMPS = 1024
+_stamps: dict[int, Call] = {}
+_stamp_numbers = itertools.cycle(range(0x5C000000, 0x5C010000))
 
 
 def describe(array: Any, with_values: bool) -> Described:
@@ -59,12 +64,24 @@ def remember(array: Any, call: Call) -> None:
         _origins[key] = (weakref.ref(array, lambda _: _origins.pop(key, None)), _writes(array), snapshot)
 
 
+def stamp(array: Any) -> None:
+    """If a stand-in has just returned a plan, write into it a number by which any copy is known."""
+    if is_tensor(array) and (call := origin_of(array)) and not has_no_data(array):
+        array[0] = number = next(_stamp_numbers)
+        _stamps[number] = call
+        if len(_stamps) > _MAX_STAMPS:
+            _stamps.pop(next(iter(_stamps)), None)
+
+
 def origin_of(array: Any) -> Call | None:
-    """None for a copy of a plan, and for a plan that was overwritten."""
+    """None for a plan that was overwritten, and for a copy unless it is stamped."""
     if isinstance(array, Described):
         return array.origin
     reference, writes, call = _origins.get(id(array), (None, None, None))
-    return call if reference and reference() is array and writes == _writes(array) else None
+    is_same = reference is not None and reference() is array and writes == _writes(array)
+    if _stamps and is_tensor(array) and array.is_cpu and array.ndim == 1 and len(array) and not has_no_data(array):
+        return _stamps.get(int(array[0])) or (call if is_same else None)
+    return call if is_same else None
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from packaging.version import InvalidVersion, Version
 from shapecheck.core.errors import nearest, suggestion
 
 CHIPS = {"a2": "A2", "910b": "A2", "a3": "A3", "910c": "A3", "310p": "310P", "950": "950", "a5": "950"}
+STAND_IN = "standin"  # The local part of the version that a stand-in package claims.
 _KNOWN = ("chip", "cann", "flash-attn", "flashinfer", "torch", "torch-npu", "vllm", "vllm-ascend", "vllm-gaudi")
 _DISTRIBUTIONS = {"flashinfer": "flashinfer-python"}
 
@@ -43,7 +44,7 @@ def _release(package: str, value: str) -> str:
 
 @functools.cache
 def installed(package: str) -> str | None:
-    """The installed release. A development build may hold any commit, so it counts as unknown."""
+    """The installed release. A development build may hold any commit, so it counts as unknown, as a stand-in does."""
     from importlib import metadata
 
     if package == "chip":
@@ -53,7 +54,7 @@ def installed(package: str) -> str | None:
             version = Version(metadata.version(distribution))
         except (metadata.PackageNotFoundError, InvalidVersion, TypeError):
             continue
-        return None if version.is_devrelease else version.public
+        return None if version.is_devrelease or version.local == STAND_IN else version.public
     return None
 
 

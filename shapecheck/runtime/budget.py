@@ -8,8 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from shapecheck.core import tally
 from shapecheck.core.judgement import Judgement, place_of
@@ -17,6 +15,7 @@ from shapecheck.core.reading import has_no_data
 from shapecheck.core.text import show_bytes
 from shapecheck.core.wording import finding, show
 from shapecheck.packs.allocators import MEMORY_BUDGET
+from shapecheck.runtime.dispatch import OperatorMode, tensors_in, tree_map
 from shapecheck.runtime.enforce import enforce
 
 
@@ -24,12 +23,8 @@ class _Refused(Exception):
     """Not a `TypeError`, which torch would swallow inside `a * b`. The wrapper converts it."""
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided]
-
-
 def _storages(values: Any) -> dict[torch.UntypedStorage, int]:
-    return {(storage := tensor.untyped_storage()): storage.nbytes() for tensor in _tensors(values)}
+    return {(storage := tensor.untyped_storage()): storage.nbytes() for tensor in tensors_in(values)}
 
 
 def _to_meta(value: Any) -> Any:
@@ -44,20 +39,19 @@ def _largest_new(run: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, 
     """The result of an operator, and the largest storage that it made or grew."""
     before = _storages((args, kwargs))
     result = run(*args, **kwargs)
-    sizes = [(tensor.untyped_storage(), tensor) for tensor in _tensors(result)]
+    sizes = [(tensor.untyped_storage(), tensor) for tensor in tensors_in(result)]
     grown = [(storage.nbytes(), t) for storage, t in sizes if storage.nbytes() > before.get(storage, 0)]
     return result, *max(grown, key=lambda pair: pair[0], default=(0, None))
 
 
-class _Budget(TorchDispatchMode):
+class _Budget(OperatorMode):
     supports_higher_order_operators = True
 
     def __init__(self, limit: int, call: Judgement) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(self._allow)
         self.limit, self.call, self.refusal = limit, call, None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def _allow(self, func: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(func, torch._ops.HigherOrderOperator):  # torch.cond and the like hide what runs inside.
             return self._run_then_judge(func, args, kwargs)
         with self:  # In inference mode, composite operators such as matmul arrive whole.
@@ -65,7 +59,7 @@ class _Budget(TorchDispatchMode):
         if result is not NotImplemented:
             return result
         target = kwargs.get("device")
-        if target.type == "meta" if target else any(map(has_no_data, _tensors(args))):
+        if target.type == "meta" if target else any(map(has_no_data, tensors_in(args))):
             return func(*args, **kwargs)
         # torch.tensor(...) has allocated by now. Memory that is borrowed, as from NumPy, is not resizable.
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
@@ -90,7 +84,7 @@ class _Budget(TorchDispatchMode):
             options["output_size"] = int(args[0].sum())
         if func.namespace not in ("aten", "prims"):
             return None
-        if not _tensors(args) and not options.get("device"):
+        if not tensors_in(args) and not options.get("device"):
             options["device"] = torch.device("meta")
         try:
             return _largest_new(func, *tree_map(_to_meta, (args, options)))[1:]

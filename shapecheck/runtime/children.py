@@ -16,6 +16,12 @@ _STARTUP = Path(__file__).with_name("startup")
 _MAX_FINDINGS = 200
 
 
+def startup_path() -> str:
+    """A PYTHONPATH with which a new process runs `startup/sitecustomize.py`."""
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != str(_STARTUP)]
+    return os.pathsep.join([str(_STARTUP), *(others if any(others) else ())])
+
+
 def prepare(folder: Path) -> dict[str, str]:
     """The environment of a command whose Python processes are to report to `folder`."""
     packs.load()
@@ -29,8 +35,7 @@ def prepare(folder: Path) -> dict[str, str]:
         "settings": given.file and str(given.file),
     }
     (folder / "plan.json").write_text(json.dumps(plan), encoding="ascii")
-    path = os.pathsep.join(filter(None, [str(_STARTUP), os.environ.get("PYTHONPATH")]))
-    environment = {**os.environ, "PYTHONPATH": path, "SHAPECHECK_RUN": str(folder)}
+    environment = {**os.environ, "PYTHONPATH": startup_path(), "SHAPECHECK_RUN": str(folder)}
     if os.environ.get("SHAPECHECK_CASES", "").strip():
         environment["SHAPECHECK_CASES"] = str(given.cases)
     return environment
@@ -53,7 +58,11 @@ def join(folder: str, settings_file: str | None) -> None:
     tally.divert(counts)
     enforce.listeners.append(record)
     guards.guard_until_exit()
-    # pytest warns about a plugin's package that was imported before it started, unless the docstring has this word.
+    calm_pytest()
+
+
+def calm_pytest() -> None:
+    """pytest warns about a plugin's package that was imported before it started, unless the docstring has this word."""
     for module in filter(None, map(sys.modules.get, ("shapecheck", "jaxtyping"))):
         module.__doc__ = f"{module.__doc__ or ''}\nPYTEST_DONT_REWRITE"
 

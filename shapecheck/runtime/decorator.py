@@ -9,7 +9,7 @@ from typing import Any, TypeVar, overload
 
 from shapecheck.core import functions, registry, settings
 from shapecheck.core.annotations import field_annotations
-from shapecheck.core.declaration import Condition
+from shapecheck.core.declaration import Condition, Declaration
 from shapecheck.core.described import dotted_name
 from shapecheck.core.errors import ContractError
 from shapecheck.core.names import Unresolved
@@ -36,6 +36,20 @@ def contract(*rules: Any, ensures: Sequence[str] = (), memory_budget: str | int 
     ):
         return _apply(rules[0], (), ensures, memory_budget)
     return lambda subject: _apply(subject, rules, ensures, memory_budget)
+
+
+def declaration_of(subject: Any) -> Declaration:
+    """The contract that `@contract` has put on a function, method or dataclass."""
+    function = subject.__init__ if isinstance(subject, type) else subject  # type: ignore[misc]
+    while function is not None:
+        names = getattr(function, "__globals__", {})
+        if isinstance(checker := names.get("_sc_checker"), Checker):
+            return checker.declare()
+        function = names.get("_sc_check") or getattr(function, "__wrapped__", None)
+    # When checks are off there is no wrapper.
+    if declare := hasattr(subject, "__qualname__") and registry.decorated.get(dotted_name(subject)):
+        return declare()
+    raise ContractError(f"{subject!r} is not under @contract")
 
 
 def _apply(subject: Any, rules: Sequence[str], ensures: Any, memory_budget: str | int | None) -> Any:

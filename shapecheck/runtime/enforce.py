@@ -9,10 +9,16 @@ from shapecheck.core.judgement import Judgement, short_path
 from shapecheck.core.reading import is_capturing
 from shapecheck.core.rules import Finding
 
+__tracebackhide__ = True  # pytest then ends a traceback at the line that made the call.
+
 _told: set[str] = set()
 
 # Each is given a finding and the line about its saved case, before the finding is raised or shown.
 listeners: list[Callable[[Finding, str | None], None]] = []
+
+
+class SelfChecking:
+    """A callable that enforces its own contract, so guards leave it alone."""
 
 
 def enforce(judgement: Judgement, attributes: Collection[str] = ()) -> None:

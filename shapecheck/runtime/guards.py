@@ -13,8 +13,8 @@ from typing import Any
 from shapecheck.core import registry, settings
 from shapecheck.core.errors import ContractWarning, suggestion
 from shapecheck.runtime import operators, patching, signatures
-from shapecheck.runtime.enforce import warn_once
-from shapecheck.runtime.imports import Watcher
+from shapecheck.runtime.enforce import SelfChecking, warn_once
+from shapecheck.runtime.imports import Watcher, is_loading
 from shapecheck.runtime.kernels import Kernel
 
 
@@ -140,14 +140,14 @@ class _Guards:
         if operator := operators.spelling_of(target):
             self._operators.assign(operator, name)
             return
-        if target is None and is_expected and isinstance(owner, ModuleType | type) and not _is_loading(owner):
+        if target is None and is_expected and isinstance(owner, ModuleType | type) and not is_loading(owner):
             hint = suggestion(attribute, vars(owner))
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
         if (
             not callable(target)
             or id(target) in self._patched
             or _is_mock(target)
-            or isinstance(target, patching.Proxy)
+            or isinstance(target, patching.Proxy | SelfChecking)
         ):
             return
         if isinstance(target, type):
@@ -165,14 +165,6 @@ def _warning_on_fault(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         warn_once(f"{name} could not be guarded: {type(error).__name__}: {error}", key=name)
-
-
-def _is_loading(owner: Any) -> bool:
-    """Whether the module's own code is still running, and may yet define the function."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals is vars(owner)):
-        frame = frame.f_back
-    return frame is not None
 
 
 _guards = _Guards()

@@ -1,11 +1,20 @@
 """Runs a function after a module has been imported."""
 
 import importlib.abc
+import inspect
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+
+def is_loading(module: Any) -> bool:
+    """Whether the module's own code is still running."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals is vars(module)):
+        frame = frame.f_back
+    return frame is not None
 
 
 class Watcher(importlib.abc.MetaPathFinder):

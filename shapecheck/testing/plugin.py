@@ -12,9 +12,49 @@ from shapecheck.core import settings, tally
 from shapecheck.core.errors import ContractError
 from shapecheck.core.tally import Tally
 from shapecheck.core.text import printable
+from shapecheck.standins import installation
+from shapecheck.testing import summary
 
 _AT_START = pytest.StashKey[Tally]()
 _OF_WORKERS = pytest.StashKey[Tally]()
+_REPLAYED = pytest.StashKey[Tally]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("shapecheck")
+    group.addoption(
+        "--stand-ins",
+        action="append",
+        metavar="NAMES",
+        help=f"provide these packages on the CPU, with commas between: {', '.join(installation.PACKAGES)}",
+    )
+    group.addoption("--replace-installed", action="store_true", help="let a stand-in hide an installed package")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest may import the backend, so stand-ins go in before it. They go in again after its mocks."""
+    options = early_config.known_args_namespace
+    if options.stand_ins:
+        try:
+            provided = installation.Installation(options.stand_ins, options.replace_installed).__enter__()
+        except ContractError as error:
+            raise pytest.UsageError(f"shapecheck: --stand-ins: {error}") from None
+        early_config.add_cleanup(provided.__exit__)
+
+
+def _refresh_stand_ins() -> None:
+    for provided in installation.active:
+        provided.refresh()
+
+
+def pytest_make_collect_report(collector: pytest.Collector) -> None:
+    if isinstance(collector, pytest.Module):
+        _refresh_stand_ins()
+
+
+def pytest_collection_finish() -> None:
+    _refresh_stand_ins()
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -23,7 +63,7 @@ def pytest_configure(config: pytest.Config) -> None:
     except ContractError as error:
         raise pytest.UsageError(f"shapecheck: {error}") from None
     config.addinivalue_line("markers", "shapecheck: a replayed case file")
-    config.stash[_AT_START], config.stash[_OF_WORKERS] = tally.snapshot(), Tally()
+    config.stash[_AT_START], config.stash[_OF_WORKERS], config.stash[_REPLAYED] = tally.snapshot(), Tally(), Tally()
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -57,10 +97,13 @@ class CaseItem(pytest.Item):
     def runtest(self) -> None:
         from shapecheck.cases.replay import replay
 
+        before = tally.snapshot()
         try:
             outcome = replay(self.path)
         except ContractError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None
+        finally:
+            self.config.stash[_REPLAYED] += tally.snapshot() - before
         if (difference := outcome.difference()) is not None:
             skipped = [printable(f"skipped {rule}: {reason}") for rule, reason in outcome.skipped.items()]
             lines = [printable(f"{self.path}: {difference}"), *map(str, outcome.findings), *skipped]
@@ -74,20 +117,39 @@ def _counted_here(config: pytest.Config) -> Tally:
     return tally.snapshot() - config.stash[_AT_START]
 
 
+def _total(config: pytest.Config) -> Tally:
+    return _counted_here(config) + config.stash[_OF_WORKERS]
+
+
+def _stand_ins_went_unused(config: pytest.Config) -> bool:
+    """A replayed case is no call of a stand-in."""
+    only_looks = any(config.getoption(name, False) for name in ("collectonly", "setupplan", "showfixtures"))
+    if not config.getoption("stand_ins") or only_looks:
+        return False
+    return not summary.calls_stand_ins(_total(config) - config.stash[_REPLAYED])
+
+
 def pytest_sessionfinish(session: pytest.Session) -> None:
-    if (output := getattr(session.config, "workeroutput", None)) is not None:
-        output["shapecheck"] = _counted_here(session.config).to_data()
+    config = session.config
+    if (output := getattr(config, "workeroutput", None)) is not None:
+        output["shapecheck"] = [_counted_here(config).to_data(), config.stash[_REPLAYED].to_data()]
+    elif session.exitstatus == pytest.ExitCode.OK and _stand_ins_went_unused(config):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
     if data := getattr(node, "workeroutput", {}).get("shapecheck"):
-        node.config.stash[_OF_WORKERS] += Tally.from_data(data)
+        node.config.stash[_OF_WORKERS] += Tally.from_data(data[0])
+        node.config.stash[_REPLAYED] += Tally.from_data(data[1])
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    total = _counted_here(config) + config.stash[_OF_WORKERS]
+    total, is_asked = _total(config), bool(config.getoption("stand_ins"))
     if total.calls:
         terminalreporter.write_line(f"shapecheck: {total.headline()}")
-        for line in total.skips() if config.get_verbosity() >= 0 else ():
+        live = total - config.stash[_REPLAYED]
+        for line in [*summary.kernels(live), *total.skips()] if is_asked or config.get_verbosity() >= 0 else ():
             terminalreporter.write_line(f"  {line}")
+    if _stand_ins_went_unused(config):
+        terminalreporter.write_line(f"shapecheck: {summary.NOTHING_CHECKED}", red=True, bold=True)

@@ -1,13 +1,13 @@
-"""Runs at the start of each Python process below `shapecheck run`, which puts this folder on PYTHONPATH.
+"""Runs at the start of each Python process below `shapecheck run` or stand-ins, which put this folder on PYTHONPATH.
 
-shapecheck is imported only once a package with contracts is. Importing it sooner would slow every helper process,
-and would load NumPy before a script has set its thread counts. The interpreter may be one that lacks shapecheck.
+Without stand-ins, shapecheck is imported only once a package with contracts is. Importing it sooner would slow every
+helper process, and would load NumPy before a script has set its thread counts. The interpreter may lack shapecheck.
 """
 
 from __future__ import annotations
 
 import contextlib
-import importlib
+import importlib.util
 import json
 import os
 import runpy
@@ -60,6 +60,11 @@ def _wait_for_kernels(folder: str) -> None:
         join()
 
 
+def _install_stand_ins(names: str) -> None:
+    if importlib.util.find_spec("shapecheck"):
+        importlib.import_module("shapecheck.standins.installation").install_until_exit(names)
+
+
 def _start() -> None:
     folder = os.environ.get("SHAPECHECK_RUN")
     try:
@@ -70,6 +75,8 @@ def _start() -> None:
                 _wait_for_kernels(folder)
             except Exception as error:
                 _record_fault(folder, error)
+        if names := os.environ.get("SHAPECHECK_STAND_INS"):
+            _install_stand_ins(names)
 
 
 if __name__ == "sitecustomize":

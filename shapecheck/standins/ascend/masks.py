@@ -1,0 +1,97 @@
+"""How Ascend's kernels read a mask."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shapecheck.runtime.enforce import warn_once
+from shapecheck.standins.attention import Bias, Scoring
+from shapecheck.standins.kernel import not_modelled
+
+
+def hiding(marks: Tensor) -> Tensor:
+    """Any mark but zero hides a key."""
+    return torch.zeros(marks.shape).masked_fill_(marks != 0, -math.inf)
+
+
+def additive(marks: Tensor) -> Tensor:
+    return marks.float().masked_fill(marks <= torch.finfo(marks.dtype).min, -math.inf)
+
+
+def additive_or_flagged(marks: Tensor) -> Tensor:
+    """ATB's prefill kernels multiply a bfloat16 mask by a huge negative number, so there a 1 hides a key."""
+    bias = additive(marks)
+    return bias.masked_fill(marks > 0, -math.inf) if marks.dtype == torch.bfloat16 else bias
+
+
+def whole(mask: Tensor, read: Callable[[Tensor], Tensor] = hiding) -> Bias:
+    """A mask with a row for each query of one request, and a column for each key."""
+    return lambda rows, keys: read(mask[..., rows, keys])
+
+
+@functools.cache
+def _upper_triangle(size: int) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.ones(size, size, dtype=torch.bool, device="cpu").triu_(1)
+
+
+class Tile:
+    """The square mask that a causal kernel lays along the diagonal, whatever the lengths."""
+
+    def __init__(self, mask: Tensor, kernel: str) -> None:
+        self._mask = mask.reshape(-1, *mask.shape[-2:])[0]
+        size = len(self._mask)
+        self._is_causal = self._mask.shape == (size, size) and torch.equal(self._mask.bool(), _upper_triangle(size))
+        if not self._is_causal:
+            warn_once(
+                f"the mask of {kernel} is not triu(ones({size}, {size}), 1): the stand-in lays it along the diagonal "
+                "as it is, and on the device the result also depends on how the work is tiled"
+            )
+
+    def causal(self, scoring: Scoring, shift: int) -> Scoring:
+        """`shift` is the place, among the keys, of the first query."""
+        if self._is_causal:
+            return dataclasses.replace(scoring, right=scoring.right or 0)
+        size = len(self._mask)
+
+        def bias(rows: slice, keys: slice) -> Tensor:
+            place = torch.arange(rows.start, rows.stop)[:, None] + shift
+            column = torch.arange(keys.start, keys.stop) - place // size * size
+            marked = self._mask[place % size, column.clamp(0, size - 1)] != 0
+            return hiding((column >= size) | (marked & (column >= 0)))
+
+        return dataclasses.replace(scoring, right=None, bias=bias)
+
+
+@dataclasses.dataclass
+class SparseMode:
+    """`sparse_mode` with its mask and band, as the fused and fusion kernels take them."""
+
+    kernel: str
+    mode: int
+    mask: Tensor | None
+    before: int
+    after: int
+
+    def __post_init__(self) -> None:
+        if self.mode not in (0, 1, 2, 3, 4):
+            raise not_modelled(f"sparse_mode {self.mode} of {self.kernel}")
+        self._tile = Tile(self.mask, self.kernel) if self.mask is not None and self.mode > 1 else None
+
+    def applied(self, scoring: Scoring, rows: int, keys: int, own_mask: Callable[[Tensor], Tensor]) -> Scoring:
+        """`own_mask` picks this request's part of a whole mask."""
+        if self.mask is None:
+            if self.before < rows - 1 or self.after < keys - 1:
+                warn_once(f"{self.kernel} has no mask, so its band has no effect: every query sees every key")
+            return scoring
+        if self._tile is None:
+            scoring = dataclasses.replace(scoring, bias=whole(own_mask(self.mask)), top_left=True)
+            return scoring if self.mode else dataclasses.replace(scoring, left=self.before, right=self.after)
+        if self.mode == 4:
+            scoring = dataclasses.replace(scoring, left=self.before, right=self.after)
+        scoring = dataclasses.replace(scoring, top_left=self.mode == 2)
+        return self._tile.causal(scoring, 0 if self.mode == 2 else keys - rows)

@@ -1,0 +1,1 @@
+"""What `flash_attn` and `vllm.vllm_flash_attn` provide."""

@@ -1,0 +1,248 @@
+"""A model of graph capture and replay.
+
+A replay does the captured tensor operations again, on the same tensors. What the host worked out stays as it was at
+capture: numbers, lists, and the length tensors that a kernel takes on the host.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from shapecheck.core.reading import capturing
+from shapecheck.runtime.dispatch import OperatorMode, tensors_in
+
+if TYPE_CHECKING:
+    from shapecheck.standins.kernel import StandIn
+
+
+class _State(threading.local):
+    graph: "Graph | None" = None
+    group: "list[_Launch] | None" = None
+    updating: "Iterator[_Launch] | None" = None
+    in_kernel = False
+
+
+_state = _State()
+_waiting: list["Graph"] = []
+
+
+class _Launch:
+    """One captured call of a kernel. `results` are the tensors that it returned."""
+
+    def __init__(self, kernel: "StandIn", arguments: dict[str, Any], results: Any) -> None:
+        self.kernel, self.results = kernel, results
+        self.freeze(arguments)
+
+    def freeze(self, arguments: dict[str, Any]) -> None:
+        host = self.kernel.traits.host
+        self.arguments = {name: _frozen(value, name in host) for name, value in arguments.items()}
+
+    def __call__(self) -> None:
+        _write_back(self.results, self.kernel(**self.arguments))
+
+
+def _frozen(value: Any, on_host: bool) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.clone() if on_host else value
+    return value.copy() if isinstance(value, list | np.ndarray) else value
+
+
+def _write_back(captured: Any, fresh: Any) -> None:
+    for old, new in zip(tensors_in(captured), tensors_in(fresh), strict=True):
+        if old is not new:
+            old.copy_(new)
+
+
+def _redo(operator: Any, args: Any, kwargs: Any, results: Any) -> None:
+    _write_back(results, operator(*args, **kwargs))
+
+
+class Event:
+    """Work on the CPU is done at once, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    def record(self, stream: Any = None) -> None: ...
+
+    def wait(self, stream: Any = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def query(self) -> bool:
+        return True
+
+
+class ExternalEvent(Event):
+    """A captured `wait` holds a replay until `record`, which gives the host time to update the next kernel."""
+
+    is_set = False
+
+    def record(self, stream: Any = None) -> None:
+        self._step(lambda: setattr(self, "is_set", True))
+        for graph in list(_waiting):
+            graph.resume()
+
+    def wait(self, stream: Any = None) -> None:
+        if _state.graph is not None:
+            _state.graph.steps.append(self)
+
+    def reset(self, stream: Any = None) -> None:
+        self._step(lambda: setattr(self, "is_set", False))
+
+    def _step(self, step: Callable[[], None]) -> None:
+        if _state.graph is None:
+            step()
+        else:
+            _state.graph.steps.append(step)
+
+
+class Graph:
+    def __init__(self) -> None:
+        self.steps: list[Callable[[], None] | ExternalEvent] = []
+        self._left: list[Callable[[], None] | ExternalEvent] = []
+        self._capture = contextlib.ExitStack()
+        self._is_captured = False
+
+    def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        if _state.graph is not None:
+            raise RuntimeError("a graph is being captured already")
+        self.reset()
+        _state.graph = self
+        self._capture.enter_context(capturing())
+        self._capture.enter_context(OperatorMode(self._record))
+
+    def capture_end(self) -> None:
+        self._capture.close()
+        _state.graph, _state.group, self._is_captured = None, None, True
+
+    def _record(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        results = operator(*args, **kwargs)
+        only_views = operator.is_view or torch.Tag.inplace_view in operator.tags
+        if not _state.in_kernel and not only_views and tensors_in((results, args)):
+            # A later `unsqueeze_` or `resize_` must not change what this step reads and writes.
+            args, kept = _aliases(args), _aliases(results)
+            self.steps.append(functools.partial(_redo, operator, args, kwargs, () if _mutates(operator) else kept))
+        return results
+
+    def replay(self) -> None:
+        if not self._is_captured:
+            raise RuntimeError("the graph has not been captured")
+        self._left += self.steps
+        self.resume()
+
+    def resume(self) -> None:
+        if self in _waiting:
+            _waiting.remove(self)
+        with torch.inference_mode():
+            while self._left:
+                step = self._left[0]
+                if isinstance(step, ExternalEvent) and not step.is_set:
+                    _waiting.append(self)
+                    return
+                left, self._left = self._left[1:], []  # A step that raises ends the replay.
+                if not isinstance(step, ExternalEvent):
+                    step()
+                self._left = left
+
+    def reset(self) -> None:
+        self.steps, self._left, self._is_captured = [], [], False
+
+    def pool(self) -> tuple[int, int]:
+        return (0, 0)
+
+
+def _mutates(operator: Any) -> bool:
+    return bool(operator._schema.is_mutable)
+
+
+def _aliases(values: Any) -> Any:
+    if isinstance(values, torch.Tensor):
+        return values.detach()
+    return type(values)(map(_aliases, values)) if type(values) in (list, tuple) else values
+
+
+@contextlib.contextmanager
+def capture(npu_graph: Graph, *args: Any, **kwargs: Any) -> Iterator[None]:
+    npu_graph.capture_begin()
+    try:
+        yield
+    finally:
+        npu_graph.capture_end()
+
+
+def is_capturing() -> bool:
+    return _state.graph is not None
+
+
+def synchronize(device: Any = None) -> None:
+    if _waiting:
+        _waiting.pop().reset()
+        raise RuntimeError("a replayed graph waits for an event that was never recorded, so the device would hang")
+
+
+class TaskGroup:
+    def __init__(self, launches: list[_Launch]) -> None:
+        self.launches = launches
+
+
+def group_begin(stream: Any) -> None:
+    if _state.graph is None:
+        raise RuntimeError("graph_task_group_begin needs a graph that is being captured")
+    _state.group = []
+
+
+def group_end(stream: Any) -> TaskGroup:
+    if _state.group is None:
+        raise RuntimeError("graph_task_group_end has no graph_task_group_begin before it")
+    group, _state.group = TaskGroup(_state.group), None
+    return group
+
+
+def update_begin(stream: Any, handle: TaskGroup) -> None:
+    _state.updating = iter(handle.launches)
+
+
+def update_end(stream: Any) -> None:
+    left, _state.updating = _state.updating, None
+    if left is None:
+        raise RuntimeError("graph_task_update_end has no graph_task_update_begin before it")
+    if launch := next(left, None):
+        raise RuntimeError(f"the update did not issue {launch.kernel.name} again")
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """A kernel is captured as one step, not as the operations that check and compute it."""
+    outer, _state.in_kernel = _state.in_kernel, True
+    try:
+        yield
+    except BaseException:
+        _state.updating = None
+        raise
+    finally:
+        _state.in_kernel = outer
+
+
+def launch(kernel: "StandIn", arguments: dict[str, Any], compute: Callable[[], Any]) -> Any:
+    """Compute a kernel's result, or during an update only give its captured call these arguments."""
+    if _state.updating is not None and not kernel.traits.sizes_only:
+        captured = next(_state.updating, None)
+        if not kernel.is_updatable:
+            raise RuntimeError(f"{kernel.name} cannot be updated in a graph: that takes an overload with fixed outputs")
+        if captured is None or captured.kernel.name != kernel.name:
+            raise RuntimeError(f"the update issues {kernel.name}, which the task group did not capture at this place")
+        captured.freeze(arguments)
+        captured.results = tuple(arguments["out"]) if kernel.traits.outputs else None
+        return captured.results
+    results = compute()
+    if _state.graph is not None and not kernel.traits.sizes_only:
+        step = _Launch(kernel, arguments, results)
+        _state.graph.steps.append(step)
+        if _state.group is not None:
+            _state.group.append(step)
+    return results

@@ -1,0 +1,199 @@
+"""`stand_ins()`: puts stand-in packages in place, and takes them out again."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+from shapecheck.core import versions
+from shapecheck.core.errors import SettingsError, suggestion
+from shapecheck.runtime import children
+from shapecheck.runtime.imports import Watcher, is_loading
+from shapecheck.standins.ascend.package import TORCH_NPU
+from shapecheck.standins.changes import Changes
+from shapecheck.standins.cuda.package import FLASH_ATTN, VLLM_FLASH_ATTN
+from shapecheck.standins.finders import Finder, is_stand_in
+from shapecheck.standins.package import Package
+
+PACKAGES = {package.name: package for package in (TORCH_NPU, FLASH_ATTN, VLLM_FLASH_ATTN)}
+VARIABLE = "SHAPECHECK_STAND_INS"
+
+active: list["Installation"] = []
+
+
+@contextlib.contextmanager
+def stand_ins(*names: str, replace: bool = False) -> Iterator[None]:
+    """Provide the named packages, checked and computing on the CPU, here and in new Python processes.
+
+    The names are `torch_npu`, `flash_attn` and `vllm.vllm_flash_attn`. A mock of one is given the stand-in's kernels.
+    If `torch_npu` or `flash_attn` is really installed, that is an error, unless `replace` is set.
+    """
+    with Installation(names, replace) as installation:
+        importlib.import_module("torch")
+        installation.refresh()
+        yield
+
+
+def chosen(names: Iterable[str], replace: bool) -> list[Package]:
+    """Each of `names` may hold several, with commas between."""
+    spelt = [part.strip().replace("-", "_") for name in names for part in str(name).split(",") if part.strip()]
+    if not spelt:
+        raise SettingsError(f"name at least one stand-in: {', '.join(PACKAGES)}")
+    for name in spelt:
+        if name not in PACKAGES:
+            raise SettingsError(f"no stand-in is called {name!r}{suggestion(name, PACKAGES, 0)}")
+        if not replace and "." not in name and name not in _names(active) and (found := _really_at(name)):
+            raise SettingsError(
+                f"{name} is installed, at {found}; to hide it behind the stand-in, "
+                "pass replace=True, or --replace-installed on the command line"
+            )
+    return [PACKAGES[name] for name in dict.fromkeys(spelt)]
+
+
+def environment(packages: Iterable[Package]) -> dict[str, str]:
+    """The variables that give a new Python process these stand-ins, beside those that it would get anyway."""
+    names = [*os.environ.get(VARIABLE, "").split(","), *(package.name for package in packages)]
+    return {"PYTHONPATH": children.startup_path(), VARIABLE: ",".join(filter(None, dict.fromkeys(names)))}
+
+
+def install_until_exit(names: str) -> None:
+    """`runtime/startup/sitecustomize.py` calls this. The parent process has dealt with installed packages."""
+    Installation([names], replace=True).__enter__()
+    children.calm_pytest()
+
+
+def _names(installations: Iterable["Installation"]) -> set[str]:
+    return {package.name for installation in installations for package in installation.packages}
+
+
+def _is_real(module: Any) -> bool:
+    """Mocks and hand-made modules were not loaded from a file."""
+    spec = getattr(module, "__dict__", {}).get("__spec__")
+    return isinstance(spec, ModuleSpec) and spec.has_location
+
+
+def _really_at(name: str) -> str | None:
+    if name in sys.modules:
+        return sys.modules[name].__spec__.origin if _is_real(sys.modules[name]) else None  # type: ignore[union-attr]
+    specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return next((spec.origin for spec in specs if spec is not None and spec.has_location), None)
+
+
+class Installation:
+    """Imports nothing by itself: each part is set up when its module is imported, or by `refresh`."""
+
+    def __init__(self, names: Iterable[str], replace: bool = False) -> None:
+        self.packages = chosen(names, replace)
+        self._modules = {name: package for package in self.packages for name in package.modules}
+        self._fallbacks = {name: package for package in self.packages for name in package.fallbacks}
+        self._changes = Changes()
+        self._hooked: set[tuple[str, str]] = set()
+
+    def __enter__(self) -> "Installation":
+        changes = self._changes
+        changes.member(active, self)
+        changes.callback(versions.installed.cache_clear)
+        versions.installed.cache_clear()
+        self._set_aside()
+        hooked = {name for package in self.packages for name in package.hooks}
+        changes.member(sys.meta_path, Finder(self._modules, self._fill))
+        changes.member(sys.meta_path, Finder(self._fallbacks, self._fill), first=False)
+        changes.member(sys.meta_path, Watcher(hooked.__contains__, self._run_hooks))
+        for variable, value in environment(self.packages).items():
+            changes.item(os.environ, variable, value)
+        try:
+            self._run_hooks()
+        except BaseException:
+            changes.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._changes.close()
+
+    def _set_aside(self) -> None:
+        """Real modules of these packages leave `sys.modules`, and all of them are as they were at the end."""
+        roots = tuple(f"{package.name}." for package in self.packages)
+
+        def is_ours(name: str) -> bool:
+            return f"{name}.".startswith(roots) or (name in self._fallbacks and is_stand_in(sys.modules[name]))
+
+        before = {name: module for name, module in list(sys.modules.items()) if is_ours(name)}
+
+        def put_back() -> None:
+            for name in [name for name in list(sys.modules) if is_ours(name) and name not in before]:
+                parent, _, child = name.rpartition(".")
+                owner, module = sys.modules.get(parent), sys.modules.pop(name)
+                if getattr(owner, "__dict__", {}).get(child) is module and not is_stand_in(owner):
+                    del vars(owner)[child]
+            sys.modules.update(before)
+            for name, module in before.items():
+                parent, _, child = name.rpartition(".")
+                if _is_real(module) and parent in sys.modules and not f"{parent}.".startswith(roots):
+                    setattr(sys.modules[parent], child, module)
+
+        self._changes.callback(put_back)
+        for name, module in before.items():
+            if module is None or _is_real(module):
+                parent, _, child = name.rpartition(".")
+                del sys.modules[name]
+                getattr(sys.modules.get(parent), "__dict__", {}).pop(child, None)
+
+    def refresh(self) -> None:
+        """Give the stand-ins' members to whatever has taken their modules' places, such as a conftest's mocks."""
+        for name in [*self._modules, *self._fallbacks]:
+            if (module := sys.modules.get(name)) is not None and not _is_real(module):
+                self._fill(name, module)
+        self._hooked = {hooked for hooked in self._hooked if hooked[1] != "torch"}
+        self._run_hooks()
+
+    def _run_hooks(self) -> None:
+        for package in self.packages:
+            for name, hook in package.hooks.items():
+                module = sys.modules.get(name)
+                if module is not None and (package.name, name) not in self._hooked and not is_loading(module):
+                    self._hooked.add((package.name, name))
+                    hook(module, self._changes)
+
+    def _fill(self, name: str, module: Any) -> None:
+        package = self._modules.get(name) or self._fallbacks[name]
+        members = dict({**package.modules, **package.fallbacks}[name]())
+        if is_stand_in(module):
+            vars(module).update(members, __getattr__=functools.partial(self._unknown, package, name))
+        else:
+            self._overlay(package, name, module, members)
+        for child in self._modules:
+            parent, _, attribute = child.rpartition(".")
+            if parent == name and name in self._modules:
+                self._set(module, attribute, importlib.import_module(child))
+
+    def _set(self, module: Any, name: str, value: Any) -> None:
+        if is_stand_in(module) and is_stand_in(value):
+            setattr(module, name, value)
+        else:
+            self._changes.attribute(module, name, value)
+
+    def _overlay(self, package: Package, name: str, mock: Any, members: Mapping[str, Any]) -> None:
+        """Clients that are loaded already hold the mock, and perhaps its members."""
+        held = {**vars(mock), **vars(mock).get("_mock_children", {})}
+        stale = {id(held[key]) for key, new in members.items() if callable(held.get(key)) and held[key] is not new}
+        if "__getattr__" not in held and type(mock) is type(sys):
+            members = {**members, "__getattr__": functools.partial(self._unknown, package, name)}
+        if not isinstance(held.get("__spec__"), ModuleSpec):
+            members = {**members, "__spec__": ModuleSpec(name, None, is_package=True)}
+        for key, value in {"__path__": held.get("__path__", []), **members}.items():
+            self._changes.attribute(mock, key, value)
+        for client in list(sys.modules.values()) if stale else ():
+            for key, value in list(vars(client).items()) if _is_real(client) else ():
+                if id(value) in stale and key in members:
+                    self._changes.attribute(client, key, members[key])
+
+    @staticmethod
+    def _unknown(package: Package, module: str, name: str) -> Any:
+        if (found := package.unknown(module, name)) is None:
+            raise AttributeError(f"shapecheck's stand-in for {module} has no attribute {name!r}")
+        return found

@@ -1,0 +1,43 @@
+"""Reads and writes of a paged cache, seen as (blocks, block size, ...)."""
+
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def integers(lengths: Any) -> list[int]:
+    return [int(n) for n in (lengths.tolist() if hasattr(lengths, "tolist") else lengths)]
+
+
+def spans(lengths: Iterable[int]) -> list[slice]:
+    """The rows of each request, when they follow one another."""
+    return between(itertools.accumulate(lengths, initial=0))
+
+
+def between(offsets: Iterable[int]) -> list[slice]:
+    return [slice(start, stop) for start, stop in itertools.pairwise(offsets)]
+
+
+def from_fractal(cache: Tensor) -> Tensor:
+    """A view of Ascend's NZ form, (blocks, ..., block size, 16), with the block size second."""
+    return cache.movedim(-2, 1)
+
+
+def read(cache: Tensor, table_row: Tensor, length: int, heads: int, start: int = 0) -> Tensor:
+    """One request's entries as (tokens, heads, width). No other entry is touched."""
+    places = torch.arange(start, start + length)
+    rows = cache[table_row.long()[places // cache.shape[1]], places % cache.shape[1]]
+    return torch.unflatten(rows.flatten(1), 1, (heads, -1))
+
+
+def write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """Negative slots mark padding, and are skipped."""
+    count = min(len(slots), len(rows))
+    slots, used = slots[:count].long(), slots[:count] >= 0
+    slots, rows = slots[used], rows[:count][used]
+    if cache.element_size() == 1:  # torch cannot index-assign every 8-bit dtype.
+        cache, rows = cache.view(torch.uint8), rows.view(torch.uint8)
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.reshape(len(rows), *cache.shape[2:]).to(cache.dtype)

@@ -1,0 +1,152 @@
+"""A strategy for the arguments that a `@contract` admits.
+
+Filtering would starve on a rule such as `Tk == seq_lens[-1]`. So small arguments are drawn to fit the annotations,
+and then one choice at a time is changed, to a value that a broken rule suggests, until all rules hold.
+"""
+
+import ast
+import contextlib
+import inspect
+import itertools
+import math
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hypothesis import reject
+from hypothesis import strategies as st
+
+from shapecheck.core import expressions, tally
+from shapecheck.core.declaration import Condition, Declaration
+from shapecheck.runtime.decorator import declaration_of
+from shapecheck.testing.drafts import Choices, Draft, Unbuildable
+
+_REPAIRS = 24
+
+
+def arguments_for(function: Any, /, **given: Any) -> st.SearchStrategy[dict[str, Any]]:
+    """Keyword arguments for a function, bound method or dataclass that is under `@contract`.
+
+    A keyword gives that parameter a value or a strategy. One without an annotation or a default needs it.
+    """
+    declaration, hidden = declaration_of(function), {}
+    if unknown := given.keys() - declaration.parameters:
+        raise TypeError(f"{declaration.name} has no parameter {', '.join(sorted(unknown))}")
+    if inspect.ismethod(function) or isinstance(function, type):
+        hidden = {declaration.parameters[0]: getattr(function, "__self__", None)}
+    parts = [(part, condition) for condition in declaration.rules for part in _conjuncts(condition.tree)]
+
+    @st.composite
+    def arguments(draw: st.DrawFn) -> dict[str, Any]:
+        fixed = {name: draw(v) if isinstance(v, st.SearchStrategy) else v for name, v in given.items()}
+        before = tally.snapshot()
+        try:
+            found = _Search(declaration, parts, Choices(draw), fixed | hidden).run()
+        finally:
+            tally.take_back(tally.snapshot() - before)
+        return {name: value for name, value in found.items() if name not in hidden}
+
+    return arguments()
+
+
+def _conjuncts(tree: ast.expr) -> list[ast.expr]:
+    """Parts of a rule that can be mended one at a time."""
+    if isinstance(tree, ast.BoolOp) and isinstance(tree.op, ast.And):
+        return [part for value in tree.values for part in _conjuncts(value)]
+    if isinstance(tree, ast.Compare):
+        pairs = zip(itertools.pairwise([tree.left, *tree.comparators]), tree.ops, strict=True)
+        return [ast.Compare(left, [op], [right]) for (left, right), op in pairs]
+    return [tree]
+
+
+class _Trial:
+    """The arguments that the choices give now. `broken` has the rules that fail, each with its names' values."""
+
+    def __init__(self, search: "_Search") -> None:
+        declaration = search.declaration
+        self.broken: list[tuple[ast.expr, dict[str, Any]]] = []
+        try:
+            self.draft = Draft(declaration, search.choices, search.given)
+        except Unbuildable:
+            self.faults: float = math.inf
+            return
+        bindings = declaration.bind(self.draft.arguments)
+        for part, condition in search.parts:
+            axes = {name: bindings.axes.get(key) for name, (kind, key) in condition.names.items() if kind == "axis"}
+            names = {**declaration.scope, **self.draft.arguments, **axes}
+            if not _value_of(ast.IfExp(part, ast.Constant(True), ast.Constant(False)), names):
+                self.broken.append((part, names))
+        self.faults = len(self.broken) + len(bindings.mismatches)
+
+    def suggestions(self) -> list[Any]:
+        """The values inside the first broken rule, and numbers near them."""
+        found: list[Any] = []
+        for part, names in self.broken[:1]:
+            for node in ast.walk(part):
+                value: Any = _value_of(node, names) if isinstance(node, ast.expr) else None
+                with contextlib.suppress(AttributeError, TypeError, ValueError, RuntimeError):
+                    found += value if isinstance(value, list | tuple | set | frozenset) else [value.item()]
+                found.append(value)
+        whole = [int(n) for n in found if isinstance(n, numbers.Integral) and not isinstance(n, bool)]
+        near = [near for n in whole for near in (n + 1, n - 1, 2 * n, n // 2)]
+        others = [value for value in found if isinstance(value, float | str)]
+        scaled = [value / 2 for value in [*whole, *others] if not isinstance(value, str)]
+        return [*dict.fromkeys([*whole, *near, *range(1, 9), 0]), *others, *scaled]
+
+
+def _value_of(node: ast.expr, names: dict[str, Any]) -> Any:
+    try:
+        return expressions.evaluate(node, names)
+    except Exception:  # A rule that raises is broken, and a part of one may need a comprehension's variable.
+        return None
+
+
+class _Search:
+    def __init__(
+        self,
+        declaration: Declaration,
+        parts: list[tuple[ast.expr, Condition]],
+        choices: Choices,
+        given: Mapping[str, Any],
+    ) -> None:
+        self.declaration, self.parts, self.choices, self.given = declaration, parts, choices, given
+
+    def run(self) -> dict[str, Any]:
+        trial, changed = _Trial(self), [""]
+        for _ in range(_REPAIRS):
+            if not trial.faults:
+                return trial.draft.arguments
+            key, trial = self._repair(trial, changed[-2:])
+            changed.append(key)
+        return reject()
+
+    def _repair(self, trial: _Trial, recent: list[str]) -> tuple[str, _Trial]:
+        """The first change that leaves fewer faults. Failing that, one that trades the first fault for another."""
+        values, sideways = self.choices.values, None
+        for key, value in self._changes(trial):
+            before, values[key] = values[key], value
+            after = _Trial(self)
+            if after.faults < trial.faults:
+                return key, after
+            mends_first = trial.broken and all(part is not trial.broken[0][0] for part, _ in after.broken)
+            if mends_first and key not in recent and after.faults < (sideways[2].faults if sideways else math.inf):
+                sideways = key, value, after
+            values[key] = before
+        if sideways is None:
+            reject()
+        values[sideways[0]] = sideways[1]
+        return sideways[0], sideways[2]
+
+    def _changes(self, trial: _Trial) -> Iterator[tuple[str, Any]]:
+        """Choices that the rule mentions come first. One that ends in `=` is never changed."""
+        words = {word for part, _ in trial.broken[:1] for word in expressions.free_names(part)}
+        keys = [key for key in (trial.draft.used if trial.faults < math.inf else self.choices.values) if key[-1] != "="]
+        keys.sort(key=lambda key: not words & set("".join(c if c.isalnum() or c == "_" else " " for c in key).split()))
+        suggested = trial.suggestions()
+        for key in keys:
+            now = self.choices.values[key]
+            like = [True, False] if isinstance(now, bool) else [v for v in suggested if type(v) is type(now)]
+            like += [float(v) for v in suggested if type(v) is int and type(now) is float]
+            for value in self.choices.options.get(key, like):
+                if value != now:
+                    yield key, value
