@@ -1,6 +1,6 @@
 """A small Ascend backend, and all that it takes to test it.
 
-    pytest --stand-ins torch_npu examples/backend
+pytest --stand-ins torch_npu examples/backend
 """
 
 import pytest
