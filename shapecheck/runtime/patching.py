@@ -1,10 +1,12 @@
 """Routes every call of a function through a hook, and undoes that."""
 
+import contextlib
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 from shapecheck.core import functions
@@ -63,11 +65,26 @@ class Proxy:
     """Takes the place of a callable that is not a Python function."""
 
     def __init__(self, target: Any, hook: Hook | None) -> None:
+        functools.update_wrapper(self, target, updated=())
         self.__wrapped__ = target
         self._hook: Hook | None = hook
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._hook(self.__wrapped__, args, kwargs) if self._hook else self.__wrapped__(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        """Binds if the target would, as a cached or compiled method does."""
+        target = self.__wrapped__
+        is_method = hasattr(type(target), "__get__") and target.__get__(instance, owner) is not target
+        return MethodType(self, instance) if is_method and instance is not None else self
+
+    def __reduce__(self) -> Any:
+        """Pickle finds a function by its name, and that may now lead here."""
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, KeyError):
+            if operator.attrgetter(name)(sys.modules[self.__module__]) is self:
+                return name
+        return operator.getitem, ((self.__wrapped__,), 0)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self.__dict__["__wrapped__"], name)
@@ -78,8 +95,12 @@ def _replace(owner: Any, attribute: str, target: Any, hook: Hook) -> Undo:
     proxy = Proxy(target, hook)
 
     def swap(old: Any, new: Any) -> None:
-        if vars(owner).get(attribute) is old:
-            setattr(owner, attribute, new)
+        for home in owner.__mro__ if isinstance(owner, type) else [owner]:
+            held = vars(home).get(attribute)
+            if held is old:
+                setattr(home, attribute, new)
+            elif isinstance(held, staticmethod | classmethod) and held.__func__ is old:
+                setattr(home, attribute, type(held)(new))
         for module in list(sys.modules.values()):
             names = vars(module) if type(module) is type(sys) else {}
             names.update({name: new for name, value in list(names.items()) if value is old})

@@ -1,7 +1,11 @@
 """What a guard must never do to the program that it watches."""
 
+import copy
 import dataclasses
+import functools
 import gc
+import math
+import pickle
 import sys
 import tracemalloc
 import warnings
@@ -138,3 +142,37 @@ def test_a_plan_holds_no_tensor_inside_an_argument():
     origins.remember(plan, Call("vendor.plan", {"meta": Metadata(lengths, Metadata(lengths, None))}))
     del lengths
     assert alive() is None and origins.origin_of(plan).arguments["meta"].lengths.values == [3]
+
+
+def positive(x, self=None):
+    require(x > 0, Rule("positive", "above zero"))
+
+
+def test_methods_that_are_not_python_functions_bind_as_before(module):
+    class Base:
+        method = functools.cache(lambda self, x: (self, x))
+        shared = classmethod(functools.cache(lambda self, x: (self, x)))
+        static = staticmethod(functools.cache(lambda x: x))
+        unbound = functools.partial(lambda x: x)
+
+    class Planner(Base): ...
+
+    module("vendor", Planner)
+    names, before, planner = ("method", "shared", "static", "unbound"), dict(vars(Base)), Planner()
+    for name in names:
+        contract_for(f"vendor.Planner.{name}")(positive)
+    with guard():
+        assert [getattr(planner, name)(1) for name in names] == [(planner, 1), (Planner, 1), 1, 1]
+        assert [broken(getattr(planner, name), 0) for name in names] == [["positive"]] * 4
+        assert Planner.method(planner, 1) == (planner, 1)
+    assert (Base.method, Base.static, planner.shared(0)) == (before["method"], before["static"].__func__, (Planner, 0))
+
+
+@pytest.mark.parametrize("kernel", [math.cbrt, functools.partial(math.cbrt)])
+def test_a_callable_that_is_not_a_python_function_still_pickles_and_copies(module, kernel):
+    vendor = module("vendor")
+    vendor.kernel = kernel
+    contract_for("vendor.kernel")(positive)
+    with guard():
+        assert vendor.kernel is not kernel and vendor.kernel.__doc__ == kernel.__doc__
+        assert pickle.loads(pickle.dumps(vendor.kernel))(8) == copy.deepcopy(vendor.kernel)(8) == 2
