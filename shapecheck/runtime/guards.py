@@ -73,7 +73,7 @@ class _Guards:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._depth = 0
-        self._patched: dict[int, tuple[Any, patching.Undo]] = {}
+        self._patched: dict[int, tuple[Any, Kernel, patching.Undo]] = {}
         self._modules = {"torch"}
         self._operators = operators.Operators(self.attach)
         self._watcher = Watcher(self._modules.__contains__, self.attach)
@@ -103,7 +103,7 @@ class _Guards:
                     sys.meta_path.remove(self._watcher)
                 self._operators.unwatch()
                 while self._patched:
-                    self._patched.popitem()[1][1]()
+                    self._patched.popitem()[1][2]()
 
     def _registered(self) -> None:
         self._operators.forget()
@@ -143,18 +143,16 @@ class _Guards:
         if target is None and is_expected and isinstance(owner, ModuleType | type) and not _is_loading(owner):
             hint = suggestion(attribute, vars(owner))
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
-        if (
-            not callable(target)
-            or id(target) in self._patched
-            or _is_mock(target)
-            or isinstance(target, patching.Proxy)
-        ):
+        if patched := self._patched.get(id(target.__wrapped__ if isinstance(target, patching.Proxy) else target)):
+            patched[1].add_name(name)
+            return
+        if not callable(target) or _is_mock(target) or isinstance(target, patching.Proxy):
             return
         if isinstance(target, type):
             warn_once(f"{spelling} is a class, which cannot be guarded; write the contract for {spelling}.__init__")
             return
         kernel = Kernel(name, signatures.of_function(target))
-        self._patched[id(target)] = target, patching.patch(owner, attribute, target, kernel)
+        self._patched[id(target)] = target, kernel, patching.patch(owner, attribute, target, kernel)
 
 
 @contextlib.contextmanager

@@ -29,10 +29,18 @@ running = _Running()
 
 
 class Kernel:
-    """A function that has a contract. Arguments are named by its own signature, which drifts by version."""
+    """A function that has a contract. Arguments are named by its own signature, which drifts by version.
+
+    `names` starts with `name`, and has the others under which the same function has contracts, as a re-export may.
+    """
 
     def __init__(self, name: str, signature: Signature) -> None:
         self.name, self.signature, self.warned = name, signature, Warned()
+        self.names = [name]
+
+    def add_name(self, name: str) -> None:
+        if name not in self.names:
+            self.names.append(name)
 
     def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if tracing.is_tracing():
@@ -72,8 +80,8 @@ class Kernel:
         """Enforce the contracts. If later calls will ask about this one, returns what to give its result to."""
         plan, method, kept = None, None, None
         tally.calls[self.name] += 1
-        for contract in registry.contracts_for(self.name):
-            judgement = Judgement(self.name, {}, caller, self.warned)
+        for name, contract in self._contracts():
+            judgement = Judgement(name, {}, caller, self.warned)
             try:
                 result = self._judge(contract, judgement, args, kwargs)
             except ContractError:
@@ -84,16 +92,19 @@ class Kernel:
             if judgement.findings or judgement.repeats:
                 enforce(judgement, contract.attributes)
             if isinstance(result, Described) and result.is_plan:
-                plan = Call(self.name, judgement.arguments, is_capturing())
+                plan = Call(name, judgement.arguments, is_capturing())
             if isinstance(result, origins.Remembered):
                 method, kept = judgement, result
             elif method is None:
                 method = judgement
         if method is not None and "self" in method.arguments:
-            succeeded = origins.begin_call(Call(self.name, method.arguments, is_capturing()), kept, method.read)
+            succeeded = origins.begin_call(Call(method.op, method.arguments, is_capturing()), kept, method.read)
             if succeeded is not None:
                 return lambda _: succeeded()
         return None if plan is None else lambda result: origins.remember(result, plan)
+
+    def _contracts(self) -> list[tuple[str, Contract]]:
+        return [(name, contract) for name in self.names for contract in registry.contracts_for(name)]
 
     def _judge(self, contract: Contract, judgement: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         signature = self.signature
@@ -120,7 +131,7 @@ class Kernel:
         unknown = contract.required - accepted
         if unknown and not contract.is_builtin and not self.signature.takes_more:
             name = min(unknown)
-            where = f"{where_defined(contract.function)}: the contract for {self.name}"
+            where = f"{where_defined(contract.function)}: the contract for {contract.name}"
             raise ContractError(
                 f"{where} has the parameter {name!r}, which the function lacks{suggestion(name, accepted)}"
             )

@@ -50,7 +50,7 @@ class _Route:
         if kernel is None:
             return self._uncovered(function, args, kwargs)
         # A Python wrapper that has the same contract, or a torch mode, hands on a call that was checked already.
-        if running.kernel == kernel.name or kernel.safely(self._is_traced, kernel, args, kwargs) is not False:
+        if running.kernel in kernel.names or kernel.safely(self._is_traced, kernel, args, kwargs) is not False:
             return function(*args, **kwargs)
         return kernel.call(function, args, kwargs)
 
@@ -92,15 +92,15 @@ class Operators:
 
     def __init__(self, look_again: Callable[[], None]) -> None:
         self._look_again = look_again
-        self._contracts: dict[str, str] = {}
+        self._contracts: dict[str, list[str]] = {}
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._routes: dict[Any, _Route | None] = {}
         self._originals: dict[type, Any] = {}
 
     def assign(self, spelling: str, contract: str) -> None:
-        spelling = spelling.removesuffix(".default")
-        if spelling not in self._contracts:
-            self._contracts[spelling] = contract
+        names = self._contracts.setdefault(spelling.removesuffix(".default"), [])
+        if contract not in names:
+            names.append(contract)
             self.forget()
 
     def forget(self) -> None:
@@ -157,7 +157,10 @@ class Operators:
 
     def _kernel(self, overload: Any, packet: str) -> tuple[signatures.Signature, Kernel | None]:
         signature, spelling = signatures.of_schema(overload._schema), f"{PREFIX}{overload}"
-        contract = self._contracts.get(spelling) or self._contracts.get(packet)
-        if contract is None:
+        names = self._contracts.get(spelling) or self._contracts.get(packet)
+        if not names:
             return signature, None
-        return signature, self._kernels.setdefault((spelling, contract), Kernel(contract, signature))
+        kernel = self._kernels.setdefault((spelling, names[0]), Kernel(names[0], signature))
+        for name in names:
+            kernel.add_name(name)
+        return signature, kernel

@@ -1,3 +1,4 @@
+import functools
 import itertools
 import types
 import warnings
@@ -228,3 +229,19 @@ def test_a_function_that_breaks_the_graph_is_checked_in_full_at_each_call(module
         assert compiled(torch.zeros(5), torch.tensor([5])).tolist() == [2] * 5
         assert broken(compiled, torch.zeros(8), torch.tensor([5])) == ["rows"]
     torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("kind", ["function", "callable", "operator"])
+def test_contracts_under_two_names_of_one_kernel_add_up(library, module, counts, kind):
+    def short(key, lengths):
+        require(len(lengths) < 2, Rule("short", "one request"))
+
+    kernels = {"function": lambda key, lengths: key, "callable": functools.partial(scaled)}
+    engine, vendor = module("engine"), module("vendor")
+    engine.kernel = vendor.kernel = kernels.get(kind) or define(library, "other")
+    contract_for("vendor.kernel")(rows)
+    contract_for("engine.kernel")(short)
+    with guard():
+        [first], [second] = (refused(vendor.kernel, torch.ones(5), lengths) for lengths in ([4], [2, 5]))
+    assert [(f.op, f.rule) for f in (first, second)] == [("vendor.kernel", "rows"), ("engine.kernel", "short")]
+    assert counts().calls.total() == 2
