@@ -43,8 +43,23 @@ def decodes(requests, blocks=None, host_table=False):
         yield query, key, value, mask, table, list(range(1, requests + 1)), key_lengths
 
 
-def decode(query, key, value, mask, table, query_ends, key_lengths):
-    npu_fused_infer_attention_score(
+def as_operator(library):
+    """The kernel as torch_npu has it, with two overloads. Dispatch is left out: it costs the same without a guard."""
+    name = "npu_fused_infer_attention_score"
+    parameters = (
+        "Tensor query, Tensor key, Tensor value, *, Tensor? atten_mask=None, Tensor? block_table=None,"
+        " SymInt[]? actual_seq_lengths=None, SymInt[]? actual_seq_lengths_kv=None, int num_heads=1, float scale=1.0,"
+        " str input_layout='BSH', int num_key_value_heads=0, int sparse_mode=0, int block_size=0"
+    )
+    library.define(f"{name}({parameters}) -> ()")
+    library.define(f"{name}.out({parameters}, Tensor(a!)[] out) -> ()")
+    operator = getattr(torch.ops.npu, name)
+    operator._op = lambda **_: None
+    return operator
+
+
+def decode(query, key, value, mask, table, query_ends, key_lengths, kernel=npu_fused_infer_attention_score):
+    kernel(
         query=query,
         key=key,
         value=value,
@@ -84,8 +99,11 @@ def main():
     sys.modules["torch_npu"] = torch_npu = types.ModuleType("torch_npu")
     torch_npu.npu_fused_infer_attention_score = npu_fused_infer_attention_score
     peer, small, large = "jaxtyping + beartype, three shapes", "256 requests", "2,560 requests"
+    library = torch.library.Library("npu", "FRAGMENT")
+    operator, through_operator = as_operator(library), f"{small}, as an operator"
     calls = {
         small: decodes(256),
+        through_operator: ((*arguments, operator) for arguments in decodes(256)),
         large: decodes(2560),
         f"{small}, cache smaller than the table": decodes(256, blocks=256 * COLUMNS * 3 // 4),
         f"{small}, block table read": decodes(256, host_table=True),
@@ -98,12 +116,13 @@ def main():
         counts = tally.snapshot()
         times = timed(jobs)
         importlib.import_module("torch._dynamo")
-        later = timed({name: jobs[name] for name in (peer, small)})
+        later = timed({name: jobs[name] for name in (peer, small, through_operator)})
     assert not tally.snapshot().violated
     print(counts.headline(), *counts.skips(), sep="\n")
     rows = [(name, each, times[peer]) for name, each in times.items()]
-    for name, each, beside in [*rows, (f"{small}, torch._dynamo imported", later[small], later[peer])]:
-        print(f"{name:45}{min(each):8.1f} µs a call{ratio(each, beside):8.2f} times jaxtyping + beartype")
+    rows += [(f"{name}, torch._dynamo imported", later[name], later[peer]) for name in (small, through_operator)]
+    for name, each, beside in rows:
+        print(f"{name:55}{min(each):8.1f} µs a call{ratio(each, beside):8.2f} times jaxtyping + beartype")
     print(f"{small} / jaxtyping + beartype: {ratio(times[small], times[peer]):.2f} (target: below 1)")
     print(f"{large} / {small}: {ratio(times[large], times[small]):.1f} (target: at most 10)")
 

@@ -1,5 +1,6 @@
 """Checks one live call against the contracts written for its function."""
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from shapecheck.core.reading import is_capturing
 from shapecheck.runtime import compiling, tracing
 from shapecheck.runtime.enforce import enforce, warn_once
 from shapecheck.runtime.signatures import Signature
+
+_MEANT = (ContractViolation, ContractError, ContractWarning)
 
 
 class _Running(threading.local):
@@ -46,15 +49,24 @@ class Kernel:
         if tracing.is_tracing():
             compiling.check(self, args, kwargs)
             return function(*args, **kwargs)
-        return tracing.untraced(self.call)(function, args, kwargs)
+        if "torch._dynamo" not in sys.modules:
+            return self.call(function, args, kwargs)
+        return tracing.kept_untraced(type(self).call)(self, function, args, kwargs)
 
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        remember = self.safely(self.check, args, kwargs, sys._getframe())
-        outer, running.kernel = running.kernel, self.name
+        try:  # `safely`, written out: a call through `*args` costs several times a plain one.
+            remember = self.check(args, kwargs, sys._getframe())
+        except _MEANT:
+            raise
+        except Exception as error:
+            remember = None
+            self._let_through(f"{type(error).__name__}: {error}")
+        state = running.__dict__  # One look-up of the thread instead of three.
+        outer, state["kernel"] = state.get("kernel"), self.name
         try:
             result = function(*args, **kwargs)
         finally:
-            running.kernel = outer
+            state["kernel"] = outer
         if remember is not None:
             self.safely(remember, result)
         return result
@@ -63,7 +75,7 @@ class Kernel:
         """A fault of shapecheck's own never stops the call."""
         try:
             return step(*args)
-        except (ContractViolation, ContractError, ContractWarning):
+        except _MEANT:
             raise
         except Exception as error:
             self._let_through(f"{type(error).__name__}: {error}")
@@ -80,58 +92,60 @@ class Kernel:
         """Enforce the contracts. If later calls will ask about this one, returns what to give its result to."""
         plan, method, kept = None, None, None
         tally.calls[self.name] += 1
-        for name, contract in self._contracts():
-            judgement = Judgement(name, {}, caller, self.warned)
-            try:
-                result = self._judge(contract, judgement, args, kwargs)
-            except ContractError:
-                raise
-            except Exception as error:
-                result = None
-                self._let_through(error)
-            if judgement.findings or judgement.repeats:
-                enforce(judgement, contract.attributes)
-            if isinstance(result, Described) and result.is_plan:
-                plan = Call(name, judgement.arguments, is_capturing())
-            if isinstance(result, origins.Remembered):
-                method, kept = judgement, result
-            elif method is None:
-                method = judgement
+        for name in self.names:
+            for contract in registry.contracts_for(name):
+                judgement = Judgement(name, kwargs, caller, self.warned)
+                try:
+                    if args or not contract.is_builtin or not kwargs.keys() >= contract.required:
+                        judgement.arguments = self._named(contract, args, kwargs)
+                    result = contract.judge(judgement, self.signature.accepted)
+                except ContractError:
+                    raise
+                except Exception as error:
+                    result = None
+                    self._let_through(error)
+                if judgement.findings or judgement.repeats:
+                    enforce(judgement, contract.attributes)
+                if type(result) is Described and result.is_plan:
+                    plan = Call(name, judgement.arguments, is_capturing())
+                if type(result) is origins.Remembered:
+                    method, kept = judgement, result
+                elif method is None:
+                    method = judgement
         if method is not None and "self" in method.arguments:
-            succeeded = origins.begin_call(Call(method.op, method.arguments, is_capturing()), kept, method.read)
-            if succeeded is not None:
-                return lambda _: succeeded()
-        return None if plan is None else lambda result: origins.remember(result, plan)
+            return _after_method(method, kept)
+        return None if plan is None else functools.partial(origins.remember, call=plan)
 
-    def _contracts(self) -> list[tuple[str, Contract]]:
-        return [(name, contract) for name in self.names for contract in registry.contracts_for(name)]
-
-    def _judge(self, contract: Contract, judgement: Judgement, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _named(self, contract: Contract, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         signature = self.signature
         names = signature.positional
         if signature.takes_more and len(args) > len(names):
             names = [*names, *contract.positional[len(names) :]]
-        arguments = dict(zip(names, args, strict=False), **kwargs) if args else kwargs
+        arguments = dict(zip(names, args, strict=False), **kwargs)
         if len(args) > len(names) and contract.rest:
             arguments[contract.rest] = args[len(names) :]
-        judgement.arguments = arguments
-        if signature.accepted is not None and not contract.names <= signature.accepted:
+        if not contract.is_builtin and signature.accepted is not None and not contract.required <= signature.accepted:
             self._check_signature(contract)
-        if not contract.required <= arguments.keys():
+        if not arguments.keys() >= contract.required:
             missing = contract.required - arguments.keys()
             if not missing <= signature.defaults.keys():
                 raise TypeError(f"it has no argument {', '.join(sorted(missing - signature.defaults.keys()))}")
-            judgement.arguments = arguments | {name: signature.defaults[name] for name in missing}
-        return contract.judge(judgement, signature.accepted)
+            arguments |= {name: signature.defaults[name] for name in missing}
+        return arguments
 
     def _check_signature(self, contract: Contract) -> None:
         """A pack knows arguments that older versions lack. In the user's own contract that is a slip."""
         accepted = self.signature.accepted
         assert accepted is not None
         unknown = contract.required - accepted
-        if unknown and not contract.is_builtin and not self.signature.takes_more:
+        if not self.signature.takes_more:
             name = min(unknown)
             where = f"{where_defined(contract.function)}: the contract for {contract.name}"
             raise ContractError(
                 f"{where} has the parameter {name!r}, which the function lacks{suggestion(name, accepted)}"
             )
+
+
+def _after_method(judgement: Judgement, kept: origins.Remembered | None) -> Callable[[Any], None] | None:
+    succeeded = origins.begin_call(Call(judgement.op, judgement.arguments, is_capturing()), kept, judgement.read)
+    return None if succeeded is None else lambda _: succeeded()

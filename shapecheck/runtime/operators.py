@@ -7,6 +7,7 @@ registered later, and for the calls that a compiled graph makes.
 import functools
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from shapecheck.core import tally
@@ -41,12 +42,14 @@ class _Route:
 
     def __init__(self, operator: Any, spelling: str, kernels: list[tuple[signatures.Signature, Kernel | None]]) -> None:
         self.operator, self.spelling, self.kernels = operator, spelling, kernels
+        self._kernel_for = functools.lru_cache(maxsize=64)(self._choose)
 
-    def __call__(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        kernel = self.kernels[0][1]
-        if len(self.kernels) > 1:
-            kernel = next((found for shape, found in self.kernels if shape.fits(len(args), kwargs)), kernel)
-        function = functools.partial(original, self.operator)
+    def _choose(self, count: int, *keywords: str) -> Kernel | None:
+        return next((kernel for shape, kernel in self.kernels if shape.fits(count, keywords)), self.kernels[0][1])
+
+    def call(self, original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        kernel = self.kernels[0][1] if len(self.kernels) == 1 else self._kernel_for(len(args), *kwargs)
+        function = MethodType(original, self.operator)
         if kernel is None:
             return self._uncovered(function, args, kwargs)
         # A Python wrapper that has the same contract, or a torch mode, hands on a call that was checked already.
@@ -71,11 +74,16 @@ class _Route:
             if any(overload._can_decompose() for overload in _overloads(self.operator)):
                 kernel.skip(TRACING)
             return True
-        symbolic = (torch.fx.Proxy, torch._subclasses.FakeTensor, torch.SymInt)
-        if torch.jit.is_tracing() or any(isinstance(value, symbolic) for value in (*args, *kwargs.values())):
+        if torch._C._is_tracing() or _any_symbolic(*map(type, args), *map(type, kwargs.values())):
             kernel.skip("the operator is being traced")
             return True
         return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _any_symbolic(*kinds: type) -> bool:
+    torch = sys.modules["torch"]
+    return any(issubclass(kind, (torch.fx.Proxy, torch._subclasses.FakeTensor, torch.SymInt)) for kind in kinds)
 
 
 def _is_compiling() -> bool:
@@ -111,7 +119,7 @@ class Operators:
         if self._originals or not hasattr(sys.modules.get("torch"), "compiler"):
             return
         module = sys.modules["torch._ops"]
-        for function in (_Route.__call__, Operators._route, Kernel.__call__):
+        for function in (_Route.call, Operators._route, Kernel.__call__):
             tracing.never_compile(function, callees_too=True)
         for kind in (module.OpOverloadPacket, module.OpOverload):
             original = kind.__call__
@@ -134,7 +142,9 @@ class Operators:
             route = routes.get(operator._op, False)
             if route is False:
                 route = routes[operator._op] = self._route(operator)
-            return route(original, args, kwargs) if isinstance(route, _Route) else original(operator, *args, **kwargs)
+            if isinstance(route, _Route):
+                return route.call(original, args, kwargs)
+            return original(operator, *args, **kwargs)
 
         tracing.never_compile(call, callees_too=False)
         return call

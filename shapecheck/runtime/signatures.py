@@ -1,6 +1,7 @@
 """The parameters that a function or an operator really has."""
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ class Signature:
     accepted: frozenset[str] | None
     defaults: dict[str, Any]
 
-    def fits(self, count: int, keywords: dict[str, Any]) -> bool:
+    def fits(self, count: int, keywords: Iterable[str]) -> bool:
         """Whether a call with `count` positional arguments gives each parameter that needs one, and no other."""
         given = {*self.positional[:count], *keywords}
         return count <= len(self.positional) and frozenset(given).union(self.defaults) == self.accepted

@@ -1,8 +1,9 @@
 """What a check does differently while torch.compile traces it."""
 
+import functools
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shapecheck.core import settings, tally
 from shapecheck.core.matching import TRACING
@@ -32,6 +33,16 @@ def at_trace_time(function: F) -> F:
 def untraced(function: F) -> F:
     """`function`, kept from being compiled when it is called after a graph break."""
     return sys.modules["torch"].compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+@functools.cache
+def kept_untraced(function: F) -> F:
+    """`untraced`, set up once, for a function that is called often and that Dynamo never inlines. Needs torch."""
+    torch = sys.modules["torch"]
+    if not hasattr(torch._C._dynamo.eval_frame, "set_code_exec_strategy"):
+        return cast(F, torch.compiler.disable(function))
+    never_compile(function, callees_too=True)
+    return function
 
 
 def never_compile(function: Callable[..., Any], callees_too: bool) -> None:

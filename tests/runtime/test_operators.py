@@ -245,3 +245,10 @@ def test_contracts_under_two_names_of_one_kernel_add_up(library, module, counts,
         [first], [second] = (refused(vendor.kernel, torch.ones(5), lengths) for lengths in ([4], [2, 5]))
     assert [(f.op, f.rule) for f in (first, second)] == [("vendor.kernel", "rows"), ("engine.kernel", "short")]
     assert counts().calls.total() == 2
+
+
+def test_a_call_builds_no_wrapper_against_dynamo(vendor, monkeypatch):
+    with guard():
+        vendor.kernel(torch.zeros(5), [5])
+        monkeypatch.delattr(torch.compiler, "disable")
+        assert broken(vendor.kernel, torch.zeros(8), [5]) == ["rows"]
