@@ -6,7 +6,7 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from shapecheck.core import functions
@@ -47,10 +47,10 @@ def _swap_code(function: FunctionType, hook: Hook) -> Undo:
 
     function.__globals__[key] = functools.partial(hook, original)
     function.__wrapped__ = original  # type: ignore[attr-defined]
-    function.__code__ = trampoline.replace(co_name=code.co_name, co_qualname=code.co_qualname)
+    _set_code(function, trampoline.replace(co_name=code.co_name, co_qualname=code.co_qualname))
 
     def undo() -> None:
-        function.__code__ = code
+        _set_code(function, code)
         # A generator that has not started, or another thread, may still be on its way to this name.
         function.__globals__[key] = lambda args, kwargs: original(*args, **kwargs)
         if wrapped is None:
@@ -59,6 +59,12 @@ def _swap_code(function: FunctionType, hook: Hook) -> Undo:
             vars(function)["__wrapped__"] = wrapped
 
     return undo
+
+
+def _set_code(function: FunctionType, code: CodeType) -> None:
+    """Dynamo remembers a function's parameters, and would bind a call of the new code to those of the old."""
+    function.__code__ = code
+    getattr(sys.modules.get("torch._dynamo.variables.functions"), "_spec_cache", {}).pop(function, None)
 
 
 class Proxy:

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import itertools
 import types
@@ -252,3 +253,12 @@ def test_a_call_builds_no_wrapper_against_dynamo(vendor, monkeypatch):
         vendor.kernel(torch.zeros(5), [5])
         monkeypatch.delattr(torch.compiler, "disable")
         assert broken(vendor.kernel, torch.zeros(8), [5]) == ["rows"]
+
+
+def test_a_function_that_was_compiled_before_the_block_and_again_after_it(vendor, counts):
+    compiled = torch.compile(lambda key: vendor.kernel(key, [5]), fullgraph=True, backend="eager")
+    for block in (contextlib.nullcontext, guard, contextlib.nullcontext):
+        torch._dynamo.reset()
+        with block():
+            assert compiled(torch.ones(5)).tolist() == [2] * 5
+    assert counts().held == {"rows": 1}
