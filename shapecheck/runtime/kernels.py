@@ -46,8 +46,14 @@ class Kernel:
             self.names.append(name)
 
     def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if tracing.is_tracing():
+        torch = sys.modules.get("torch")
+        if torch is None:
+            return self.call(function, args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
             compiling.check(self, args, kwargs)
+            return function(*args, **kwargs)
+        if tracing.may_be_recording(torch) and self.safely(tracing.is_symbolic, (args, kwargs)):
+            self.skip("the function is being traced")
             return function(*args, **kwargs)
         if "torch._dynamo" not in sys.modules:
             return self.call(function, args, kwargs)

@@ -24,6 +24,26 @@ def is_tracing() -> bool:
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
+def may_be_recording(torch: Any) -> bool:
+    """A quick test that is true under every tracer but Dynamo: fx, export, TorchScript's and fake tensors."""
+    native = torch._C
+    return bool(
+        native._len_torch_dispatch_stack()
+        or native._is_tracing()
+        or getattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", False)
+    )
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether a rule on this value would fail on a placeholder, or pin a size in the graph being recorded."""
+    torch = sys.modules["torch"]
+    if isinstance(value, list | tuple | dict):
+        return any(map(is_symbolic, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Tensor):
+        return bool(torch._C._is_tracing() or value._has_symbolic_sizes_strides)
+    return isinstance(value, torch.fx.Proxy | torch.SymInt | torch.SymFloat | torch.SymBool)
+
+
 def at_trace_time(function: F) -> F:
     """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
     setattr(function, "_dynamo_marked_constant", True)  # noqa: B010

@@ -262,3 +262,26 @@ def test_a_function_that_was_compiled_before_the_block_and_again_after_it(vendor
         with block():
             assert compiled(torch.ones(5)).tolist() == [2] * 5
     assert counts().held == {"rows": 1}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", ["fx", "export", "jit"])
+def test_other_tracers_record_the_same_graph(vendor, counts, tracer):
+    class Model(torch.nn.Module):
+        def forward(self, key):
+            return vendor.kernel(key, lengths=[5])
+
+    example, free = (torch.ones(5),), ({0: torch.export.Dim("rows")},)
+    trace = {
+        "fx": torch.fx.symbolic_trace,
+        "export": lambda model: torch.export.export(model, example, dynamic_shapes=free, strict=False).module(),
+        "jit": lambda model: torch.jit.trace(model, example, check_trace=False),
+    }[tracer]
+    with guard():
+        assert trace(Model())(torch.ones(3)).tolist() == [2] * 3
+    assert {reason for _, reason in counts().skipped} == {"the function is being traced"}
+
+
+def test_fake_tensors_of_known_size_are_checked_in_a_python_function(vendor):
+    with guard(), FakeTensorMode():
+        assert broken(vendor.kernel, torch.ones(8), [5]) == ["rows"]
