@@ -12,6 +12,7 @@ from typing import Any
 
 from shapecheck.core import registry, settings
 from shapecheck.core.errors import ContractWarning, suggestion
+from shapecheck.core.judgement import Warned
 from shapecheck.runtime import operators, patching, signatures
 from shapecheck.runtime.enforce import warn_once
 from shapecheck.runtime.imports import Watcher
@@ -75,12 +76,16 @@ class _Guards:
         self._depth = 0
         self._patched: dict[int, tuple[Any, Kernel, patching.Undo]] = {}
         self._modules = {"torch"}
-        self._operators = operators.Operators(self.attach)
+        self._warned: dict[str, Warned] = {}
+        self._operators = operators.Operators(self.attach, self._kernel)
         self._watcher = Watcher(self._modules.__contains__, self.attach)
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
+
+    def _kernel(self, name: str, signature: signatures.Signature) -> Kernel:
+        return Kernel(name, signature, self._warned.setdefault(name, {}))
 
     def enter(self) -> None:
         with self._lock:
@@ -102,6 +107,7 @@ class _Guards:
                 with contextlib.suppress(ValueError):
                     sys.meta_path.remove(self._watcher)
                 self._operators.unwatch()
+                self._warned.clear()
                 while self._patched:
                     self._patched.popitem()[1][2]()
 
@@ -151,7 +157,7 @@ class _Guards:
         if isinstance(target, type):
             warn_once(f"{spelling} is a class, which cannot be guarded; write the contract for {spelling}.__init__")
             return
-        kernel = Kernel(name, signatures.of_function(target))
+        kernel = self._kernel(name, signatures.of_function(target))
         self._patched[id(target)] = target, kernel, patching.patch(owner, attribute, target, kernel)
 
 

@@ -35,10 +35,11 @@ class Kernel:
     """A function that has a contract. Arguments are named by its own signature, which drifts by version.
 
     `names` starts with `name`, and has the others under which the same function has contracts, as a re-export may.
+    `warned` may be shared with the other forms of one kernel, so that they do not repeat each other's warnings.
     """
 
-    def __init__(self, name: str, signature: Signature) -> None:
-        self.name, self.signature, self.warned = name, signature, Warned()
+    def __init__(self, name: str, signature: Signature, warned: Warned | None = None) -> None:
+        self.name, self.signature, self.warned = name, signature, Warned() if warned is None else warned
         self.names = [name]
 
     def add_name(self, name: str) -> None:

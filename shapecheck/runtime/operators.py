@@ -98,8 +98,8 @@ def _overloads(operator: Any) -> list[Any]:
 class Operators:
     """`look_again` is called at the first sight of an operator, which a module may just have bound to a name."""
 
-    def __init__(self, look_again: Callable[[], None]) -> None:
-        self._look_again = look_again
+    def __init__(self, look_again: Callable[[], None], make: Callable[[str, signatures.Signature], Kernel]) -> None:
+        self._look_again, self._make = look_again, make
         self._contracts: dict[str, list[str]] = {}
         self._kernels: dict[tuple[str, str], Kernel] = {}
         self._routes: dict[Any, _Route | None] = {}
@@ -170,7 +170,7 @@ class Operators:
         names = self._contracts.get(spelling) or self._contracts.get(packet)
         if not names:
             return signature, None
-        kernel = self._kernels.setdefault((spelling, names[0]), Kernel(names[0], signature))
+        kernel = self._kernels.setdefault((spelling, names[0]), self._make(names[0], signature))
         for name in names:
             kernel.add_name(name)
         return signature, kernel

@@ -86,23 +86,66 @@ def test_a_custom_op(module):
             assert broken(call, torch.ones(5), [4]) == ["rows"]
 
 
-def test_a_name_that_its_first_call_rebinds_to_an_operator(module, counts):
-    library = torch.library.Library("atb", "FRAGMENT")
+@pytest.fixture
+def torch_npu(module):
+    """Like the real one, it has a lazy function for each ATB kernel, and the first call of any rebinds them all."""
+    library, torch_npu, atb = torch.library.Library("atb", "FRAGMENT"), module("torch_npu"), module("torch_npu.atb")
+    schemas = {
+        (torch_npu, "_npu_reshape_and_cache_siso"): "(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()",
+        (torch_npu, "_npu_first"): "() -> ()",
+        (atb, "npu_own"): "(Tensor key, int[] lengths) -> ()",
+    }
 
-    def _npu_reshape_and_cache_siso(*args, **kwargs):
-        library.define("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
-        library.impl("_npu_reshape_and_cache_siso", lambda *_: None, "CPU")
-        torch_npu._npu_reshape_and_cache_siso = torch.ops.atb._npu_reshape_and_cache_siso
-        return torch_npu._npu_reshape_and_cache_siso(*args, **kwargs)
+    @functools.cache
+    def load():
+        for (home, name), schema in schemas.items():
+            library.define(name + schema)
+            library.impl(name, lambda *_: None, "CompositeExplicitAutograd")
+            setattr(home, name, getattr(torch.ops.atb, name))
 
-    torch_npu = module("torch_npu", _npu_reshape_and_cache_siso)
-    key, cache = torch.zeros(2, 1, 64).half(), torch.zeros(2, 128, 1, 64).half()
-    with guard():
-        for _ in range(2):
-            torch_npu._npu_reshape_and_cache_siso(key, cache, torch.tensor([0, 1]).int())
-        assert not accepts(torch_npu._npu_reshape_and_cache_siso, key, cache, torch.tensor([0, 999]).int())
+    def lazy(name):
+        def kernel(*args, **kwargs):
+            load()
+            return getattr(torch.ops.atb, name)(*args, **kwargs)
+
+        return kernel
+
+    for home, name in schemas:
+        setattr(home, name, lazy(name))
+    torch_npu.atb = atb
+    contract_for("torch_npu.atb.npu_own")(rows)
+    yield torch_npu
     library._destroy()
-    assert counts().calls == {"torch_npu._npu_reshape_and_cache_siso": 3}
+
+
+def store(kernel, slot):
+    kernel(torch.zeros(1, 1, 64).half(), torch.zeros(2, 128, 1, 64).half(), torch.tensor([slot]).int())
+
+
+@pytest.mark.parametrize("first", ["itself", "another", "before the block"])
+def test_names_that_the_first_call_rebinds_to_operators(torch_npu, counts, first):
+    alias = torch_npu._npu_reshape_and_cache_siso
+    if first == "before the block":
+        torch_npu._npu_first()
+    with guard():
+        if first == "another":
+            torch_npu._npu_first()
+        for slot in (0, 999):
+            assert (
+                accepts(store, alias, slot) == accepts(store, torch_npu._npu_reshape_and_cache_siso, slot) == (not slot)
+            )
+        assert broken(torch_npu.atb.npu_own, torch.ones(5), [4]) == ["rows"]
+    assert counts().calls == {"torch_npu._npu_reshape_and_cache_siso": 4, "torch_npu.atb.npu_own": 1}
+    assert torch_npu._npu_reshape_and_cache_siso is torch.ops.atb._npu_reshape_and_cache_siso
+    assert accepts(store, alias, 999)
+
+
+def test_a_line_warns_once_although_its_kernel_is_rebound(torch_npu, counts, monkeypatch):
+    monkeypatch.setenv("SHAPECHECK", "warn")
+    with guard(), warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            store(torch_npu._npu_reshape_and_cache_siso, 999)
+    assert (len(caught), counts().violated.total()) == (1, 3)
 
 
 def test_each_call_counts_once_under_a_torch_mode(library, counts):
