@@ -10,7 +10,7 @@ from typing import Any
 from shapecheck.core import origins, registry, tally
 from shapecheck.core.contracts import Contract
 from shapecheck.core.described import Call, Described
-from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning, suggestion
+from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning, SettingsError, suggestion
 from shapecheck.core.functions import where_defined
 from shapecheck.core.judgement import Judgement, Warned
 from shapecheck.core.reading import is_capturing
@@ -106,9 +106,10 @@ class Kernel:
                     if args or not contract.is_builtin or not kwargs.keys() >= contract.required:
                         judgement.arguments = self._named(contract, args, kwargs)
                     result = contract.judge(judgement, self.signature.accepted)
-                except ContractError:
-                    raise
                 except Exception as error:
+                    # A slip in a pack is shapecheck's fault. One in the user's contract or settings is theirs to mend.
+                    if isinstance(error, SettingsError if contract.is_builtin else ContractError):
+                        raise
                     result = None
                     self._let_through(error)
                 if judgement.findings or judgement.repeats:

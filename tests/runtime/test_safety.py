@@ -73,6 +73,20 @@ def test_a_fault_of_shapechecks_own_warns_once_and_lets_the_call_through(vendor,
     assert len(caught) == 1
 
 
+def test_a_wrong_name_in_a_pack_lets_the_call_through(module):
+    def slip(n):
+        require(n > absent, ROWS)
+
+    def kernel(n):
+        return n
+
+    slip.__module__ = "shapecheck.packs.vendor"
+    contract_for("vendor.kernel")(slip)
+    module("vendor", kernel)
+    with guard(), pytest.warns(ContractWarning, match="let through.*absent"):
+        assert kernel(3) == 3
+
+
 def test_a_fault_in_the_wording_does_not_hide_the_violation(vendor, monkeypatch):
     monkeypatch.setattr("shapecheck.core.blame.explain", fail)
     with guard():
