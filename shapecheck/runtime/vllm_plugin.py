@@ -18,6 +18,9 @@ def register() -> None:
             _logger.warning("shapecheck: guards are off, as SHAPECHECK_GUARD is %r and not 1", switch)
         return
     try:
+        if settings.current().mode == "off":
+            _logger.warning("shapecheck: guards are off, as the mode is off")
+            return
         guards.guard_until_exit()
     except (Exception, SystemExit) as error:
         _logger.warning("shapecheck: guards are off in this process: %s: %s", type(error).__name__, error)

@@ -28,6 +28,11 @@ def test_it_does_nothing_until_switched_on(project, switch, logged):
     assert (result.stdout, "guards are off" in result.stderr) == ("ran\n", logged)
 
 
+def test_it_says_so_if_the_mode_overrules_the_switch(project):
+    result = project.python("-O", "-c", LOAD + WORKER, SHAPECHECK_GUARD="1")
+    assert result.stdout == "ran\n" and "the mode is off" in result.stderr
+
+
 def test_a_violation_is_saved_and_logged_once(project):
     result = project.python("-c", LOAD + WORKER, SHAPECHECK_GUARD="1", SHAPECHECK_CASES="saved")
     assert (result.stdout, result.stderr.count("error[bucket-min-above-max]")) == ("refused\n", 1)
