@@ -12,6 +12,7 @@ from typing import Any
 
 from shapecheck.core import registry, settings
 from shapecheck.core.errors import ContractWarning, suggestion
+from shapecheck.core.judgement import Warned
 from shapecheck.runtime import operators, patching, signatures
 from shapecheck.runtime.enforce import SelfChecking, warn_once
 from shapecheck.runtime.imports import Watcher, is_loading
@@ -73,14 +74,18 @@ class _Guards:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._depth = 0
-        self._patched: dict[int, tuple[Any, patching.Undo]] = {}
+        self._patched: dict[int, tuple[Any, Kernel, patching.Undo]] = {}
         self._modules = {"torch"}
-        self._operators = operators.Operators(self.attach)
+        self._warned: dict[str, Warned] = {}
+        self._operators = operators.Operators(self.attach, self._kernel)
         self._watcher = Watcher(self._modules.__contains__, self.attach)
         os.register_at_fork(after_in_child=self._renew_lock)
 
     def _renew_lock(self) -> None:
         self._lock = threading.RLock()
+
+    def _kernel(self, name: str, signature: signatures.Signature) -> Kernel:
+        return Kernel(name, signature, self._warned.setdefault(name, {}))
 
     def enter(self) -> None:
         with self._lock:
@@ -102,8 +107,9 @@ class _Guards:
                 with contextlib.suppress(ValueError):
                     sys.meta_path.remove(self._watcher)
                 self._operators.unwatch()
+                self._warned.clear()
                 while self._patched:
-                    self._patched.popitem()[1][1]()
+                    self._patched.popitem()[1][2]()
 
     def _registered(self) -> None:
         self._operators.forget()
@@ -143,18 +149,16 @@ class _Guards:
         if target is None and is_expected and isinstance(owner, ModuleType | type) and not is_loading(owner):
             hint = suggestion(attribute, vars(owner))
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
-        if (
-            not callable(target)
-            or id(target) in self._patched
-            or _is_mock(target)
-            or isinstance(target, patching.Proxy | SelfChecking)
-        ):
+        if patched := self._patched.get(id(target.__wrapped__ if isinstance(target, patching.Proxy) else target)):
+            patched[1].add_name(name)
+            return
+        if not callable(target) or _is_mock(target) or isinstance(target, patching.Proxy | SelfChecking):
             return
         if isinstance(target, type):
             warn_once(f"{spelling} is a class, which cannot be guarded; write the contract for {spelling}.__init__")
             return
-        kernel = Kernel(name, signatures.of_function(target))
-        self._patched[id(target)] = target, patching.patch(owner, attribute, target, kernel)
+        kernel = self._kernel(name, signatures.of_function(target))
+        self._patched[id(target)] = target, kernel, patching.patch(owner, attribute, target, kernel)
 
 
 @contextlib.contextmanager

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import itertools
 import types
 import warnings
@@ -84,23 +86,66 @@ def test_a_custom_op(module):
             assert broken(call, torch.ones(5), [4]) == ["rows"]
 
 
-def test_a_name_that_its_first_call_rebinds_to_an_operator(module, counts):
-    library = torch.library.Library("atb", "FRAGMENT")
+@pytest.fixture
+def torch_npu(module):
+    """Like the real one, it has a lazy function for each ATB kernel, and the first call of any rebinds them all."""
+    library, torch_npu, atb = torch.library.Library("atb", "FRAGMENT"), module("torch_npu"), module("torch_npu.atb")
+    schemas = {
+        (torch_npu, "_npu_reshape_and_cache_siso"): "(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()",
+        (torch_npu, "_npu_first"): "() -> ()",
+        (atb, "npu_own"): "(Tensor key, int[] lengths) -> ()",
+    }
 
-    def _npu_reshape_and_cache_siso(*args, **kwargs):
-        library.define("_npu_reshape_and_cache_siso(Tensor key, Tensor(a!) key_cache, Tensor slot_indices) -> ()")
-        library.impl("_npu_reshape_and_cache_siso", lambda *_: None, "CPU")
-        torch_npu._npu_reshape_and_cache_siso = torch.ops.atb._npu_reshape_and_cache_siso
-        return torch_npu._npu_reshape_and_cache_siso(*args, **kwargs)
+    @functools.cache
+    def load():
+        for (home, name), schema in schemas.items():
+            library.define(name + schema)
+            library.impl(name, lambda *_: None, "CompositeExplicitAutograd")
+            setattr(home, name, getattr(torch.ops.atb, name))
 
-    torch_npu = module("torch_npu", _npu_reshape_and_cache_siso)
-    key, cache = torch.zeros(2, 1, 64).half(), torch.zeros(2, 128, 1, 64).half()
-    with guard():
-        for _ in range(2):
-            torch_npu._npu_reshape_and_cache_siso(key, cache, torch.tensor([0, 1]).int())
-        assert not accepts(torch_npu._npu_reshape_and_cache_siso, key, cache, torch.tensor([0, 999]).int())
+    def lazy(name):
+        def kernel(*args, **kwargs):
+            load()
+            return getattr(torch.ops.atb, name)(*args, **kwargs)
+
+        return kernel
+
+    for home, name in schemas:
+        setattr(home, name, lazy(name))
+    torch_npu.atb = atb
+    contract_for("torch_npu.atb.npu_own")(rows)
+    yield torch_npu
     library._destroy()
-    assert counts().calls == {"torch_npu._npu_reshape_and_cache_siso": 3}
+
+
+def store(kernel, slot):
+    kernel(torch.zeros(1, 1, 64).half(), torch.zeros(2, 128, 1, 64).half(), torch.tensor([slot]).int())
+
+
+@pytest.mark.parametrize("first", ["itself", "another", "before the block"])
+def test_names_that_the_first_call_rebinds_to_operators(torch_npu, counts, first):
+    alias = torch_npu._npu_reshape_and_cache_siso
+    if first == "before the block":
+        torch_npu._npu_first()
+    with guard():
+        if first == "another":
+            torch_npu._npu_first()
+        for slot in (0, 999):
+            assert (
+                accepts(store, alias, slot) == accepts(store, torch_npu._npu_reshape_and_cache_siso, slot) == (not slot)
+            )
+        assert broken(torch_npu.atb.npu_own, torch.ones(5), [4]) == ["rows"]
+    assert counts().calls == {"torch_npu._npu_reshape_and_cache_siso": 4, "torch_npu.atb.npu_own": 1}
+    assert torch_npu._npu_reshape_and_cache_siso is torch.ops.atb._npu_reshape_and_cache_siso
+    assert accepts(store, alias, 999)
+
+
+def test_a_line_warns_once_although_its_kernel_is_rebound(torch_npu, counts, monkeypatch):
+    monkeypatch.setenv("SHAPECHECK", "warn")
+    with guard(), warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            store(torch_npu._npu_reshape_and_cache_siso, 999)
+    assert (len(caught), counts().violated.total()) == (1, 3)
 
 
 def test_each_call_counts_once_under_a_torch_mode(library, counts):
@@ -228,3 +273,58 @@ def test_a_function_that_breaks_the_graph_is_checked_in_full_at_each_call(module
         assert compiled(torch.zeros(5), torch.tensor([5])).tolist() == [2] * 5
         assert broken(compiled, torch.zeros(8), torch.tensor([5])) == ["rows"]
     torch._dynamo.reset()
+
+
+@pytest.mark.parametrize("kind", ["function", "callable", "operator"])
+def test_contracts_under_two_names_of_one_kernel_add_up(library, module, counts, kind):
+    def short(key, lengths):
+        require(len(lengths) < 2, Rule("short", "one request"))
+
+    kernels = {"function": lambda key, lengths: key, "callable": functools.partial(scaled)}
+    engine, vendor = module("engine"), module("vendor")
+    engine.kernel = vendor.kernel = kernels.get(kind) or define(library, "other")
+    contract_for("vendor.kernel")(rows)
+    contract_for("engine.kernel")(short)
+    with guard():
+        [first], [second] = (refused(vendor.kernel, torch.ones(5), lengths) for lengths in ([4], [2, 5]))
+    assert [(f.op, f.rule) for f in (first, second)] == [("vendor.kernel", "rows"), ("engine.kernel", "short")]
+    assert counts().calls.total() == 2
+
+
+def test_a_call_builds_no_wrapper_against_dynamo(vendor, monkeypatch):
+    with guard():
+        vendor.kernel(torch.zeros(5), [5])
+        monkeypatch.delattr(torch.compiler, "disable")
+        assert broken(vendor.kernel, torch.zeros(8), [5]) == ["rows"]
+
+
+def test_a_function_that_was_compiled_before_the_block_and_again_after_it(vendor, counts):
+    compiled = torch.compile(lambda key: vendor.kernel(key, [5]), fullgraph=True, backend="eager")
+    for block in (contextlib.nullcontext, guard, contextlib.nullcontext):
+        torch._dynamo.reset()
+        with block():
+            assert compiled(torch.ones(5)).tolist() == [2] * 5
+    assert counts().held == {"rows": 1}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
+@pytest.mark.parametrize("tracer", ["fx", "export", "jit"])
+def test_other_tracers_record_the_same_graph(vendor, counts, tracer):
+    class Model(torch.nn.Module):
+        def forward(self, key):
+            return vendor.kernel(key, lengths=[5])
+
+    example, free = (torch.ones(5),), ({0: torch.export.Dim("rows")},)
+    trace = {
+        "fx": torch.fx.symbolic_trace,
+        "export": lambda model: torch.export.export(model, example, dynamic_shapes=free, strict=False).module(),
+        "jit": lambda model: torch.jit.trace(model, example, check_trace=False),
+    }[tracer]
+    with guard():
+        assert trace(Model())(torch.ones(3)).tolist() == [2] * 3
+    assert {reason for _, reason in counts().skipped} == {"the function is being traced"}
+
+
+def test_fake_tensors_of_known_size_are_checked_in_a_python_function(vendor):
+    with guard(), FakeTensorMode():
+        assert broken(vendor.kernel, torch.ones(8), [5]) == ["rows"]
