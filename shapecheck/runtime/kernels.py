@@ -21,6 +21,9 @@ from shapecheck.runtime.signatures import Signature
 _MEANT = (ContractViolation, ContractError, ContractWarning)
 
 
+__tracebackhide__ = True
+
+
 class _Running(threading.local):
     """`kernel` names the innermost guarded call that this thread is in, and `uncovered` any other operator's."""
 

@@ -76,6 +76,7 @@ def _attend(query: Tensor, request: Request, out: Tensor, lse: Tensor) -> None:
     scoring, (rows, heads, width), keys = request.scoring, query.shape, len(request.key)
     is_long = rows * keys > _SCORES_IN_FLOAT32 and query.element_size() > 1
     can_fuse = not scoring.softcap and scoring.sinks is None and request.value.shape[2] == width
+    can_fuse = can_fuse and not (query.sum() + request.key.sum()).isnan()  # torch's kernel turns a row of NaN into 0.
     dtype = query.dtype if is_long and can_fuse else torch.float64 if query.dtype == torch.float64 else torch.float32
     q, k, v = (part.to(dtype).transpose(0, 1) for part in (query, request.key, request.value))
     shift = 0 if scoring.top_left else keys - rows
@@ -106,6 +107,9 @@ def _attend(query: Tensor, request: Request, out: Tensor, lse: Tensor) -> None:
 
 def _masked(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scoring: Scoring, can_fuse: bool) -> tuple[Tensor, Tensor]:
     unseen = (bias.amax((0, 1)) == -math.inf)[:, None]
+    if scoring.bias is not None and not unseen.all():
+        end = int((~unseen).nonzero()[-1, 0]) + 1
+        k, v, bias, unseen = k[:, :end], v[:, :end], bias[..., :end], unseen[:end]
     if unseen.any():  # They may hold NaN, which a weight of zero would not keep out.
         k, v = k.masked_fill(unseen, 0), v.masked_fill(unseen, 0)
     blind = bias.amax(2) == -math.inf

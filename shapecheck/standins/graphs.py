@@ -54,7 +54,7 @@ def _frozen(value: Any, on_host: bool) -> Any:
 
 def _write_back(captured: Any, fresh: Any) -> None:
     for old, new in zip(tensors_in(captured), tensors_in(fresh), strict=True):
-        if old is not new:
+        if not old.is_set_to(new):
             old.copy_(new)
 
 
@@ -125,8 +125,7 @@ class Graph:
         only_views = operator.is_view or torch.Tag.inplace_view in operator.tags
         if not _state.in_kernel and not only_views and tensors_in((results, args)):
             # A later `unsqueeze_` or `resize_` must not change what this step reads and writes.
-            args, kept = _aliases(args), _aliases(results)
-            self.steps.append(functools.partial(_redo, operator, args, kwargs, () if _mutates(operator) else kept))
+            self.steps.append(functools.partial(_redo, operator, _aliases(args), kwargs, _aliases(results)))
         return results
 
     def replay(self) -> None:
@@ -154,10 +153,6 @@ class Graph:
 
     def pool(self) -> tuple[int, int]:
         return (0, 0)
-
-
-def _mutates(operator: Any) -> bool:
-    return bool(operator._schema.is_mutable)
 
 
 def _aliases(values: Any) -> Any:

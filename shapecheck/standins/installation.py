@@ -32,9 +32,8 @@ def stand_ins(*names: str, replace: bool = False) -> Iterator[None]:
     The names are `torch_npu`, `flash_attn` and `vllm.vllm_flash_attn`. A mock of one is given the stand-in's kernels.
     If `torch_npu` or `flash_attn` is really installed, that is an error, unless `replace` is set.
     """
-    with Installation(names, replace) as installation:
-        importlib.import_module("torch")
-        installation.refresh()
+    importlib.import_module("torch")
+    with Installation(names, replace):
         yield
 
 
@@ -102,11 +101,12 @@ class Installation:
         hooked = {name for package in self.packages for name in package.hooks}
         changes.member(sys.meta_path, Finder(self._modules, self._fill))
         changes.member(sys.meta_path, Finder(self._fallbacks, self._fill), first=False)
-        changes.member(sys.meta_path, Watcher(hooked.__contains__, self._run_hooks))
+        changes.member(sys.meta_path, Watcher(hooked.__contains__, self._imported))
         for variable, value in environment(self.packages).items():
             changes.item(os.environ, variable, value)
         try:
-            self._run_hooks()
+            if "torch" in sys.modules:
+                self.refresh()
         except BaseException:
             changes.close()
             raise
@@ -149,6 +149,12 @@ class Installation:
             if (module := sys.modules.get(name)) is not None and not _is_real(module):
                 self._fill(name, module)
         self._hooked = {hooked for hooked in self._hooked if hooked[1] != "torch"}
+        self._run_hooks()
+
+    def _imported(self) -> None:
+        """A conftest may have put its mocks in place before it imports torch."""
+        if "torch" in sys.modules and not is_loading(sys.modules["torch"]) and not self._hooked:
+            self.refresh()
         self._run_hooks()
 
     def _run_hooks(self) -> None:

@@ -6,11 +6,14 @@ and then one choice at a time is changed, to a value that a broken rule suggests
 
 import ast
 import contextlib
+import functools
 import inspect
 import itertools
 import math
 import numbers
+import re
 from collections.abc import Iterator, Mapping
+from types import CodeType
 from typing import Any
 
 from hypothesis import reject
@@ -74,7 +77,7 @@ class _Trial:
         for part, condition in search.parts:
             axes = {name: bindings.axes.get(key) for name, (kind, key) in condition.names.items() if kind == "axis"}
             names = {**declaration.scope, **self.draft.arguments, **axes}
-            if not _value_of(ast.IfExp(part, ast.Constant(True), ast.Constant(False)), names):
+            if not _value_of(part, names, as_truth=True):
                 self.broken.append((part, names))
         self.faults = len(self.broken) + len(bindings.mismatches)
 
@@ -94,9 +97,15 @@ class _Trial:
         return [*dict.fromkeys([*whole, *near, *range(1, 9), 0]), *others, *scaled]
 
 
-def _value_of(node: ast.expr, names: dict[str, Any]) -> Any:
+@functools.lru_cache(maxsize=1024)
+def _compiled(node: ast.expr) -> CodeType:
+    return compile(ast.unparse(node), "<shapecheck rule>", "eval")
+
+
+def _value_of(node: ast.expr, names: dict[str, Any], as_truth: bool = False) -> Any:
     try:
-        return expressions.evaluate(node, names)
+        value = eval(_compiled(node), names)
+        return bool(value) if as_truth else value
     except Exception:  # A rule that raises is broken, and a part of one may need a comprehension's variable.
         return None
 
@@ -121,9 +130,17 @@ class _Search:
         return reject()
 
     def _repair(self, trial: _Trial, recent: list[str]) -> tuple[str, _Trial]:
+        """Choices that the first broken rule mentions are tried before the others. One that ends in `=` never is."""
+        words = {word for part, _ in trial.broken[:1] for word in expressions.free_names(part)}
+        keys = [key for key in (trial.draft.used if trial.faults < math.inf else self.choices.values) if key[-1] != "="]
+        mentioned = [key for key in keys if words & set(re.findall(r"\w+", key))]
+        others = [key for key in keys if key not in mentioned]
+        return self._change(trial, mentioned, recent) or self._change(trial, others, recent) or reject()
+
+    def _change(self, trial: _Trial, keys: list[str], recent: list[str]) -> tuple[str, _Trial] | None:
         """The first change that leaves fewer faults. Failing that, one that trades the first fault for another."""
         values, sideways = self.choices.values, None
-        for key, value in self._changes(trial):
+        for key, value in self._candidates(keys, trial.suggestions()):
             before, values[key] = values[key], value
             after = _Trial(self)
             if after.faults < trial.faults:
@@ -133,20 +150,13 @@ class _Search:
                 sideways = key, value, after
             values[key] = before
         if sideways is None:
-            reject()
+            return None
         values[sideways[0]] = sideways[1]
         return sideways[0], sideways[2]
 
-    def _changes(self, trial: _Trial) -> Iterator[tuple[str, Any]]:
-        """Choices that the rule mentions come first. One that ends in `=` is never changed."""
-        words = {word for part, _ in trial.broken[:1] for word in expressions.free_names(part)}
-        keys = [key for key in (trial.draft.used if trial.faults < math.inf else self.choices.values) if key[-1] != "="]
-        keys.sort(key=lambda key: not words & set("".join(c if c.isalnum() or c == "_" else " " for c in key).split()))
-        suggested = trial.suggestions()
+    def _candidates(self, keys: list[str], suggested: list[Any]) -> Iterator[tuple[str, Any]]:
         for key in keys:
             now = self.choices.values[key]
             like = [True, False] if isinstance(now, bool) else [v for v in suggested if type(v) is type(now)]
             like += [float(v) for v in suggested if type(v) is int and type(now) is float]
-            for value in self.choices.options.get(key, like):
-                if value != now:
-                    yield key, value
+            yield from ((key, value) for value in self.choices.options.get(key, like) if value != now)

@@ -3,6 +3,7 @@
 import collections.abc
 import dataclasses
 import functools
+import inspect
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -160,14 +161,13 @@ class Draft:
         if path.count(".") > 8:
             raise Unbuildable
         parts = {name: specs.Scalar("int", int) for name in spec.counts} | spec.fields
-        declared = dataclasses.fields(spec.kind) if dataclasses.is_dataclass(spec.kind) else ()
-        for field in declared:
-            if not field.init:
-                parts.pop(field.name, None)
+        if spec.kind is not dict:
+            taken = inspect.signature(spec.kind).parameters
+            needed = {name: _plain_spec(p.annotation) for name, p in taken.items() if p.default is p.empty}
+            parts = needed | {name: part for name, part in parts.items() if name in taken}
         fields = {name: self._value(part, f"{path}.{name}", path, name in spec.counts) for name, part in parts.items()}
-        needed = [f.name for f in declared if f.init and f.default is f.default_factory is dataclasses.MISSING]
         try:
-            return spec.kind(**dict.fromkeys(needed) | fields)
+            return spec.kind(**fields)
         except (TypeError, ValueError, AssertionError) as error:
             raise Unbuildable from error
 
@@ -198,9 +198,9 @@ class Draft:
             raise Unbuildable
         legal = _legal_dtypes(spec.dtypes, spec.kind is np.ndarray)
         # Arrays whose annotations allow the same dtypes share one, unless a rule calls for another.
-        usual = self._among(f"dtype of {legal}", legal)
-        dtype = getattr(torch, self._among(f"{path}.dtype", (None, *legal)[:1]) or usual)
+        usual, own = self._among(f"dtype of {legal}", legal), self._get(f"{path}.dtype", st.none())
         self._choices.options[f"{path}.dtype"] = (None, *legal)
+        dtype = getattr(torch, own or usual)
         if dtype is torch.bool:
             values = torch.rand(shape, generator=self._random) < 0.5
         elif holds_integers(dtype):
@@ -209,6 +209,15 @@ class Draft:
             values = torch.randn(shape, generator=self._random)
         array = values.to(dtype)
         return array.numpy() if spec.kind is np.ndarray else array
+
+
+def _plain_spec(annotation: Any) -> specs.Spec:
+    """For a record's field that is no array. The contract does not look at it, so None will do for any but these."""
+    text = annotation.__name__ if type(annotation) is type else str(annotation)
+    scalars = {kind.__name__: specs.Scalar(text, kind) for kind in _SCALARS}
+    return (
+        specs.Items(text, list, scalars["int"]) if text == "list[int]" else scalars.get(text, specs.Default(text, None))
+    )
 
 
 @functools.cache

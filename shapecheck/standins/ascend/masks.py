@@ -45,7 +45,9 @@ class Tile:
     def __init__(self, mask: Tensor, kernel: str) -> None:
         self._mask = mask.reshape(-1, *mask.shape[-2:])[0]
         size = len(self._mask)
-        self._is_causal = self._mask.shape == (size, size) and torch.equal(self._mask.bool(), _upper_triangle(size))
+        marks = self._mask.bool().contiguous()
+        wide = torch.int64 if size % 8 == 0 else torch.bool  # Compared eight at a time.
+        self._is_causal = marks.shape == (size, size) and marks.view(wide).equal(_upper_triangle(size).view(wide))
         if not self._is_causal:
             warn_once(
                 f"the mask of {kernel} is not triu(ones({size}, {size}), 1): the stand-in lays it along the diagonal "

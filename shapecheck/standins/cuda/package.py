@@ -87,7 +87,14 @@ def _add_operators(torch: Any, changes: Changes) -> None:
     operators.provide(("_C", "_C_cache_ops"), changes)
 
 
-_FLASH_NAMES = _give("flash_attn_varlen_func", "get_scheduler_metadata", "reshape_and_cache_flash")
+def _choose_flash_attention(module: Any, changes: Changes) -> None:
+    """vLLM picks a version by the GPU. Version 3 brings the rules on plans, but lacks ALiBi."""
+    _give("flash_attn_varlen_func", "get_scheduler_metadata", "reshape_and_cache_flash")(module, changes)
+    changes.attribute(module, "is_flash_attn_varlen_func_available", lambda: True)
+    changes.attribute(
+        module, "get_flash_attn_version", lambda requires_alibi=False, *_, **__: 2 if requires_alibi else 3
+    )
+
 
 VLLM_FLASH_ATTN = Package(
     _VLLM,
@@ -96,9 +103,9 @@ VLLM_FLASH_ATTN = Package(
     hooks={
         "torch": _add_operators,
         "vllm._custom_ops": _give("reshape_and_cache_flash", "merge_attn_states"),
-        "vllm.attention.utils.fa_utils": _FLASH_NAMES,
-        "vllm.v1.attention.backends.fa_utils": _FLASH_NAMES,
-        "vllm.v1.attention.backends.flash_attn": _FLASH_NAMES,
+        "vllm.attention.utils.fa_utils": _choose_flash_attention,
+        "vllm.v1.attention.backends.fa_utils": _choose_flash_attention,
+        "vllm.v1.attention.backends.flash_attn": _choose_flash_attention,
         "vllm.attention.ops.merge_attn_states": _give("merge_attn_states"),
         "vllm.v1.attention.ops.merge_attn_states": _give("merge_attn_states"),
     },
