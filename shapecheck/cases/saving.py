@@ -33,18 +33,17 @@ def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collec
     """Write the case unless the folder has it or is full, and return its path if it is there."""
     findings = judgement.findings + judgement.repeats
     first = min(findings, key=lambda finding: finding.level)
-    stem = f"{_slug(judgement.op.rpartition('.')[2])}--{_slug(first.rule)}--"
+    stem = _stem(judgement.op, first.rule)
     if (folder, stem) in _full:
         return None
-    calls = _calls(judgement, capturing, attributes)
-    digest = hashlib.sha256(json.dumps([calls, [f.rule for f in findings]], sort_keys=True).encode()).hexdigest()
-    path = folder / f"{stem}{digest[:12]}.json"
+    calls = calls_of(judgement, capturing, attributes)
+    path = folder / file_name(judgement.op, first.rule, [calls, [finding.rule for finding in findings]])
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
     title = first.message if first in judgement.findings else first.rule
     blames = [name for finding in findings for name in finding.parameters if name in judgement.arguments]
-    case = case_data(title, first.location, first.level, blames, _settings(judgement), calls)
+    case = case_data(title, first.location, first.level, blames, settings_of(judgement), calls)
     with _turn_at(folder):
         names = [name for name in os.listdir(folder) if re.search(r"--[0-9a-f]{12}\.json$", name)]
         if path.name in names:
@@ -54,6 +53,14 @@ def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collec
             return None
         write(path, case)
     return path
+
+
+def _stem(op: str, rule: str) -> str:
+    return f"{_slug(op.rpartition('.')[2])}--{_slug(rule)}--"
+
+
+def file_name(op: str, rule: str, contents: Any) -> str:
+    return f"{_stem(op, rule)}{hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:12]}.json"
 
 
 @contextlib.contextmanager
@@ -141,7 +148,7 @@ def _tensors(values: Any) -> Iterator[Any]:
             yield from filter(is_tensor, value)
 
 
-def _calls(judgement: Judgement, capturing: bool, attributes: Collection[str]) -> list[dict[str, Any]]:
+def calls_of(judgement: Judgement, capturing: bool, attributes: Collection[str]) -> list[dict[str, Any]]:
     calls: list[dict[str, Any]] = []
     numbers: dict[int, int] = {}
 
@@ -169,7 +176,7 @@ def _calls(judgement: Judgement, capturing: bool, attributes: Collection[str]) -
     return [*calls, last]
 
 
-def _settings(judgement: Judgement) -> dict[str, Any]:
+def settings_of(judgement: Judgement) -> dict[str, Any]:
     """What it takes to judge the call alike on another machine."""
     versions = {
         name: v

@@ -3,11 +3,16 @@
 import os
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from shapecheck.core import settings
 from shapecheck.core.judgement import short_path
-from shapecheck.core.text import printable
+from shapecheck.core.text import counted, printable
+
+if TYPE_CHECKING:
+    from shapecheck.static.verdicts.results import Results
 
 
 @click.command()
@@ -16,27 +21,83 @@ from shapecheck.core.text import printable
     "--format", "form", type=click.Choice(["text", "json", "github", "sarif"]), default="text", show_default=True
 )
 @click.option("--undecided", is_flag=True, help="Also list the rules that were neither proved nor violated, and why.")
-@click.option("--no-cache", is_flag=True, help="Changes nothing: every run checks every file afresh.")
-def check(paths: tuple[Path, ...], form: str, undecided: bool, no_cache: bool) -> None:
+@click.option(
+    "--exclude", metavar="PATTERN", multiple=True, help="Leave out of folders what matches, as in .gitignore."
+)
+@click.option("--baseline", type=click.Path(path_type=Path), help="Do not report the findings that this file holds.")
+@click.option("--update-baseline", is_flag=True, help="Write the present findings to the baseline first.")
+@click.option(
+    "--save-cases", type=click.Path(path_type=Path), help="Save counterexamples as case files in this folder."
+)
+@click.option("--no-cache", is_flag=True, help="Neither read nor write .shapecheck_cache.")
+def check(
+    paths: tuple[Path, ...],
+    form: str,
+    undecided: bool,
+    exclude: tuple[str, ...],
+    baseline: Path | None,
+    update_baseline: bool,
+    save_cases: Path | None,
+    no_cache: bool,
+) -> None:
     """Check Python files, or the files in folders, without running or importing them."""
     from shapecheck.cli import reports
-    from shapecheck.static import run
+    from shapecheck.static import cache, run
+    from shapecheck.static.baseline import Baseline
 
-    errors: list[str] = []
-    files: list[Path] = []
-    for path in paths:
-        found = list(run.python_files(path, errors)) if os.path.isdir(path) else [path]
-        errors += [] if found else [f"{path}: the folder holds no Python file"]
-        files += found
-    files = list(dict.fromkeys(Path(os.path.abspath(file)) for file in files))
+    given = settings.current()
+    project, baseline = given.file.parent if given.file else Path.cwd(), baseline or given.baseline
+    if update_baseline and baseline is None:
+        raise click.UsageError("--update-baseline needs --baseline FILE, or the baseline setting")
+    accepted = Baseline(baseline, must_exist=not update_baseline) if baseline else None
+    files, errors = _files(paths, [(project, given.exclude), (Path.cwd(), exclude)])
+    cache_folder = None if no_cache else project / cache.FOLDER
     if sys.stderr.isatty() and len(files) > 1:
         with click.progressbar(length=len(files), label="Checking", show_pos=True, file=sys.stderr) as bar:
-            results = run.check(files, lambda: bar.update(1))
+            results = run.check(files, cache_folder, lambda: bar.update(1))
     else:
-        results = run.check(files)
+        results = run.check(files, cache_folder)
     results.errors[:0] = errors
+    if accepted and update_baseline and (results.errors or results.faults):
+        results.errors.append("the baseline was not updated, as not all input was checked")
+    elif accepted and update_baseline:
+        accepted.update(results, files)
+    if accepted:
+        accepted.apply(results)
+    notes = [_save(results, save_cases)] if save_cases else []
     click.echo(reports.FORMATS[form](results, undecided))
-    for message in (*results.errors, *results.faults):
+    for message in (*notes, *results.errors, *results.faults):
         click.echo(printable(f"shapecheck: {short_path(message)}"), err=True)
     has_errors = any(problem.finding.level == "error" for problem in results.problems.values())
     raise SystemExit(2 if results.errors or results.faults else int(has_errors))
+
+
+def _files(paths: tuple[Path, ...], excluded: list[tuple[Path, tuple[str, ...]]]) -> tuple[list[Path], list[str]]:
+    """A file that is named is checked, whatever would leave it out of a folder."""
+    from shapecheck.static.files import Patterns, python_files
+
+    patterns, files, errors = [Patterns.of(base, lines) for base, lines in excluded if lines], [], list[str]()
+    for path in paths:
+        found = list(python_files(path, patterns, errors)) if os.path.isdir(path) else [Path(os.path.abspath(path))]
+        errors += [] if found else [f"{path}: the folder holds no Python file that is not excluded or ignored"]
+        files += found
+    return list(dict.fromkeys(files)), errors
+
+
+def _save(results: "Results", folder: Path) -> str:
+    from shapecheck.cases import saving
+
+    cases = [(problem, problem.case) for problem in results.problems.values() if problem.case]
+    try:
+        for problem, case in cases:
+            folder.mkdir(parents=True, exist_ok=True)
+            source = f"{short_path(str(problem.site.path))}:{problem.site.line}"
+            name = saving.file_name(problem.finding.op, problem.finding.rule, case["calls"])
+            saving.write(folder / name, {**case, "source": source})
+    except OSError as error:
+        results.errors.append(f"{folder}: the cases cannot be saved: {error.strerror}")
+        return "not every case was saved"
+    others = len(results.problems) - len(cases)
+    return f"saved {counted(len(cases), 'case')} in {folder}" + (
+        f"; no case for {counted(others, 'finding')} on plain operations, which have no contract" if others else ""
+    )

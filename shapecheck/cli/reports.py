@@ -38,7 +38,8 @@ def _summary(results: Results) -> dict[str, int]:
         "violated": results.count(VIOLATED),
         "undecided": results.count(UNDECIDED),
     }
-    return {"files": results.files, "call_sites": len(results.calls), **counts}
+    accepted = {} if results.accepted is None else {"in_baseline": results.accepted}
+    return {"files": results.files, "call_sites": len(results.calls), **counts, **accepted}
 
 
 def _summary_text(results: Results) -> str:
@@ -49,7 +50,7 @@ def _summary_text(results: Results) -> str:
         f"in {counted(results.files, 'file')}; "
         f"{counted(found['call_sites'], 'call site')}: {counted(found['proved'], 'rule')} proved, "
         f"{found['violated']} violated, {found['undecided']} undecided"
-    )
+    ) + ("" if results.accepted is None else f"; {counted(results.accepted, 'finding')} in the baseline")
 
 
 def _value(value: Any) -> str:

@@ -23,6 +23,8 @@ class Settings:
     versions: Mapping[str, str] = dataclasses.field(default_factory=dict)
     memory_budget: int | None = None
     contracts: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    baseline: Path | None = None
     file: Path | None = None
 
 
@@ -49,20 +51,22 @@ def _names(value: object) -> tuple[str, ...]:
     return tuple(name.strip() for name in value)
 
 
-def _folder(value: object) -> Path:
+def _path(value: object) -> Path:
     if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError(f"expected the path of a folder, not {value!r}")
+        raise ValueError(f"expected a path, not {value!r}")
     return Path(os.path.expanduser(value))
 
 
 _PARSERS: dict[str, Callable[[object], Any]] = {
     "mode": _one_of("raise", "warn", "off"),
-    "cases": _folder,
+    "cases": _path,
     "values": _one_of("host", "all"),
     "ignore": _names,
     "versions": parse_versions,
     "memory-budget": parse_bytes,
     "contracts": _names,
+    "exclude": _names,
+    "baseline": _path,
 }
 _VARIABLES = {
     "SHAPECHECK": "mode",
@@ -115,8 +119,7 @@ def _from_file() -> Settings:
         raise SettingsError(f"{file}: cannot be read: {error}") from None
     table = tools.get("shapecheck", {}) if isinstance(tools, dict) else {}
     fields = parse_table(table, f"{file}: [tool.shapecheck]")
-    if "cases" in fields:
-        fields["cases"] = file.parent / fields["cases"]
+    fields |= {name: file.parent / value for name, value in fields.items() if isinstance(value, Path)}
     return Settings(**fields, file=file)
 
 

@@ -21,6 +21,8 @@ from shapecheck.static.symbolic.values import Opaque
 from shapecheck.static.verdicts.judge import Judge
 from shapecheck.static.verdicts.results import UNDECIDED, Results
 
+# The steps for a function that only calls others which have checks. Those get a run of their own if it ends early.
+DISTANT_BUDGET = 2500
 _REPLACING = frozenset({"patch", "object", "multiple", "Mock", "MagicMock", "setattr", "setitem"})
 
 
@@ -77,7 +79,8 @@ class FileCheck:
                     start(m)
             except Exhausted:
                 self.stopped[function.node] = "the budget of steps is spent"
-                self._undecided(function, "remaining-rules", self.stopped[function.node])
+                if m.limit > DISTANT_BUDGET:
+                    self._undecided(function, "remaining-rules", self.stopped[function.node])
             else:
                 self.entered |= m.records.entered
             self.judge.judge(self._without_mocked(m.records) if self.uses_mocks else m.records)
@@ -116,8 +119,13 @@ class FileCheck:
         return bound
 
     def _start_at(self, function: Function) -> None:
+        def start(m: Machine) -> None:
+            if self.world.reach.direct(self.source).isdisjoint(summary_of(function.node).names):
+                m.limit = DISTANT_BUDGET
+            calls.run(m, function, self._arguments(m, function))
+
         self.started.add(function.node)
-        self._interpret(function, lambda m: calls.run(m, function, self._arguments(m, function)))
+        self._interpret(function, start)
 
     def _check_body(self, function: Function, declared: decorated.Declared, rank: int, m: Machine) -> None:
         decorated.check_body(m, function, declared, self._arguments(m, function), rank)

@@ -1,7 +1,9 @@
 """Reads source files, and finds what a module's names are bound to without running it."""
 
 import ast
+import contextlib
 import functools
+import hashlib
 import os
 import tokenize
 import warnings
@@ -14,6 +16,8 @@ from shapecheck.core.text import show_bytes
 MAX_DEPTH = 400
 MAX_BYTES = 16 * 2**20
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
+# Something that a check has relied on: a "file" by its path, a "module" by a root and a dotted name, or a "version".
+Use = tuple[str, str, str]
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 
 
@@ -29,9 +33,8 @@ class Import:
 class Source:
     """One module. `roots` are the folders in which its absolute imports are looked for."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.name, self.roots = _place(path.parent)
+    def __init__(self, path: Path, package: str, roots: tuple[Path, ...]) -> None:
+        self.path, self.name, self.roots = path, package, roots
         if path.stem != "__init__":
             self.name = f"{self.name}.{path.stem}".lstrip(".")
 
@@ -47,6 +50,17 @@ class Source:
             raise SourceError(f"cannot be read: {error.strerror}") from None
         except (SyntaxError, ValueError, LookupError) as error:
             raise SourceError(f"cannot be decoded: {error}") from None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        try:
+            return hashlib.sha256(self.text.encode(errors="surrogatepass")).hexdigest()
+        except SourceError as error:
+            return str(error)
+
+    def drop_tree(self) -> None:
+        for name in vars(self).keys() - {"path", "name", "roots", "text", "digest"}:
+            del vars(self)[name]
 
     @functools.cached_property
     def tree(self) -> ast.Module:
@@ -223,21 +237,47 @@ class Index:
     def __init__(self) -> None:
         self._sources: dict[Path, Source] = {}
         self._found: dict[tuple[Path, str], Source | Path | None] = {}
+        self._places: dict[Path, tuple[str, tuple[Path, ...]]] = {}
+        self.uses: set[Use] = set()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[set[Use]]:
+        """Gives what is used inside. A recording around this one gets it too."""
+        outer, self.uses = self.uses, set()
+        try:
+            yield self.uses
+        finally:
+            outer |= self.uses
+            self.uses = outer
+
+    def parsed_bytes(self) -> int:
+        return sum(len(source.text) for source in self._sources.values() if "tree" in vars(source))
+
+    def drop_trees(self) -> None:
+        for source in self._sources.values():
+            source.drop_tree()
 
     def source(self, path: Path) -> Source:
-        path = Path(os.path.abspath(path))
         if path not in self._sources:
-            self._sources[path] = Source(path)
+            path = Path(os.path.abspath(path))
+            if path.parent not in self._places:
+                self._places[path.parent] = _place(path.parent)
+            self._sources.setdefault(path, Source(path, *self._places[path.parent]))
+        self.uses.add(("file", str(path), ""))
         return self._sources[path]
 
     def find(self, dotted: str, roots: tuple[Path, ...]) -> Source | Path | None:
         """A module, or the folder of a package without an `__init__.py`."""
-        found = [self._find(root, dotted) for root in roots]
+        top = dotted.partition(".")[0]
+        found = [self.find_in(root, dotted) for root in roots if self.find_in(root, top)]
         return next((each for each in found if isinstance(each, Source)), None) or next(filter(None, found), None)
 
-    def _find(self, root: Path, dotted: str) -> Source | Path | None:
+    def find_in(self, root: Path, dotted: str) -> Source | Path | None:
         if (root, dotted) not in self._found:
             folder = root.joinpath(*dotted.split("."))
             file = next(filter(os.path.isfile, (folder / "__init__.py", Path(f"{folder}.py"))), None)
             self._found[root, dotted] = self.source(file) if file else folder if os.path.isdir(folder) else None
-        return self._found[root, dotted]
+        self.uses.add(("module", str(root), dotted))
+        if isinstance(found := self._found[root, dotted], Source):
+            self.uses.add(("file", str(found.path), ""))
+        return found

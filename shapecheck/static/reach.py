@@ -5,12 +5,14 @@ import re
 from collections.abc import Iterable
 
 from shapecheck.core.conventions import CONVENTIONS, TOKEN_FIELDS
-from shapecheck.static.index import Import, Index, Source, SourceError, statements, targets_of
+from shapecheck.static.index import Import, Index, Source, SourceError, Use, statements, targets_of
 from shapecheck.static.interpreter.definitions import name_of, summary_of
 
 ALLOCATORS = frozenset(
     {"zeros", "ones", "empty", "full", "rand", "randn", "new_zeros", "new_ones", "new_empty", "new_full"}
 )
+# Matched backwards from a name: the dotted names before it.
+_DOTTED_START = re.compile(r"^(?:\)\(repus|[\w.])*")
 
 
 class Reach:
@@ -20,7 +22,14 @@ class Reach:
         self.index, self.kernels, self.has_budget = index, frozenset(kernels), has_budget
         self._pattern = re.compile("|".join(map(re.escape, sorted({*self.kernels, "shapecheck"}))))
         self._own: dict[Source, frozenset[str]] = {}
-        self._all: dict[Source, frozenset[str]] = {}
+        self._all: dict[Source, tuple[frozenset[str], set[Use]]] = {}
+
+    def weight(self, source: Source) -> int:
+        """A guess at the work of checking a file, in bytes of plain source."""
+        try:
+            return len(source.text) * (2 + min(len(self._pattern.findall(source.text)), 20)) // 2
+        except SourceError:
+            return 0
 
     def leads_to_check(self, source: Source, node: ast.AST) -> bool:
         return getattr(node, "name", None) in self.names(source) or not self.names(source).isdisjoint(
@@ -45,10 +54,25 @@ class Reach:
     def names(self, source: Source) -> frozenset[str]:
         """The names in a module that stand for a check, also through a module that it imports."""
         if source not in self._all:
-            imported = {name for module in self._imported(source, 3) for name in self._own_names(module)}
-            seeds = self._own_names(source) | {name for name in imported - self.kernels if name in source.text}
-            self._all[source] = _closed(source, seeds) if seeds - self._own_names(source) else seeds
-        return self._all[source]
+            with self.index.recording() as uses:
+                imported = {name for module in self._imported(source, 3) for name in self._own_names(module)}
+                declared = self.direct(source)
+            used = {name for name in imported - self.kernels if name in source.text}
+            seeds = self._own_names(source) | {name for name in used if name in declared or _is_linked(source, name)}
+            self._all[source] = _closed(source, seeds) if seeds - self._own_names(source) else seeds, uses
+        names, uses = self._all[source]
+        if not uses <= self.index.uses:
+            self.index.uses |= uses
+        return names
+
+    def direct(self, source: Source) -> frozenset[str]:
+        """The names in a module that have a contract themselves, as far as spelling shows."""
+        if "direct" not in vars(source):
+            modules = [source, *self._imported(source, 3)]
+            declared = [name for module in modules if self._own_names(module) for name in _decorated(module)]
+            vars(source)["direct"] = self.kernels.union(declared)
+        found: frozenset[str] = vars(source)["direct"]
+        return found
 
     def _own_names(self, source: Source) -> frozenset[str]:
         if source not in self._own:
@@ -80,6 +104,20 @@ class Reach:
                         break
         packages = [module for module in found if module.path.stem == "__init__" and module is not source]
         return found.union(*[self._imported(package, depth - 1) for package in packages if depth > 1])
+
+
+def _is_linked(source: Source, name: str) -> bool:
+    """Whether a module uses another's name in a way that can be followed: bare, or on `self`, a class or a module.
+
+    On any other object, a name such as `forward` or `build` says nothing about which function is meant.
+    """
+    for found in re.finditer(rf"{name}\b", source.text):
+        before = _DOTTED_START.search(source.text[max(found.start() - 120, 0) : found.start()][::-1])
+        *receivers, rest = (before[0][::-1] if before else "").split(".")
+        is_own = receivers in ([], ["self"], ["cls"], ["super()"])
+        if not rest and (is_own or isinstance(source.bindings.get(receivers[0], [None])[0], Import | ast.ClassDef)):
+            return True
+    return False
 
 
 def _decorated(source: Source) -> set[str]:

@@ -1,115 +1,122 @@
-"""Checks a set of files."""
+"""Checks a set of files: from the cache where it can, and otherwise on all cores."""
 
+import concurrent.futures
+import contextlib
 import gc
+import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
-from shapecheck import packs
-from shapecheck.core import registry, settings
-from shapecheck.core.errors import SettingsError
-from shapecheck.static.entries import FileCheck
-from shapecheck.static.index import Index, Source, SourceError
-from shapecheck.static.interpreter.world import World
-from shapecheck.static.reach import Reach
-from shapecheck.static.symbolic import terms
+from shapecheck.static.cache import Cache
+from shapecheck.static.checker import Checker
 from shapecheck.static.verdicts.results import Results
 
-_SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
+T = TypeVar("T")
+_Checked = tuple[Path, Results, list[list[str]]]
+
 _RECURSION_LIMIT = 30_000
 _STACK_BYTES = 512 * 2**20
+_BYTES_FOR_A_WORKER = 40_000
+_MAX_WORKERS = 32
+
+_checker: Checker
 
 
-def python_files(path: Path, errors: list[str]) -> Iterator[Path]:
-    """A file, or the Python files below a folder, without hidden folders and virtual environments."""
-    if not os.path.isdir(path):
-        yield path
+def check(files: Sequence[Path], cache_folder: Path | None, on_progress: Callable[[], None] = lambda: None) -> Results:
+    with _collecting_by_hand():
+        checker = _with_deep_stack(lambda: Checker(files))
+        cache = Cache(cache_folder, checker.context) if cache_folder else None
+        by_file = {file: found for file in files if cache and (found := cache.load(file, checker.evidence))}
+        for _ in by_file:
+            on_progress()
+        for file, results, evidence in _fresh(checker, [file for file in files if file not in by_file]):
+            by_file[file] = results
+            if cache and not results.faults:
+                cache.store(file, evidence, results)
+            on_progress()
+    total = Results()
+    for file in files:
+        total.include(by_file[file])
+    return total
+
+
+def _fresh(checker: Checker, files: list[Path]) -> Iterator[_Checked]:
+    if not files:
         return
-    for root, folders, files in os.walk(
-        path, onerror=lambda error: errors.append(f"{error.filename}: {error.strerror}")
-    ):
-        kept = (name for name in folders if name[0] != "." and name not in _SKIPPED_FOLDERS)
-        folders[:] = sorted(name for name in kept if not os.path.exists(os.path.join(root, name, "pyvenv.cfg")))
-        yield from (Path(root, name) for name in sorted(files) if name.endswith(".py") and name[0] != ".")
-
-
-class Checker:
-    def __init__(self, files: Sequence[Path]) -> None:
-        packs.load_builtin()
-        self.settings, self.index = settings.current(), Index()
-        self.sources = list(dict.fromkeys(map(self.index.source, files)))
-        self.checked = frozenset(source.path for source in self.sources)
-        self.contract_sources = [*self._configured(), *filter(_declares_contracts, self.sources)]
-        self.contract_sources = list(dict.fromkeys(self.contract_sources))
-        has_budget = self.settings.memory_budget is not None
-        own = World(self.index, Reach(self.index, (), has_budget), self.settings, self.contract_sources).own_contracts
-        builtin = [c for name in registry.names() for c in registry.contracts_for(name) if c.is_builtin and c.guarded]
-        functions = [name for c in builtin for name in (c.name, *c.aliases) if not name.split(".")[-2][0].isupper()]
-        self.reach = Reach(self.index, {name.rpartition(".")[2] for name in (*functions, *own)}, has_budget)
-
-    def _configured(self) -> Iterator[Source]:
-        """The modules of the `contracts` setting, which are read here and not imported."""
-        for name in self.settings.contracts:
-            assert self.settings.file is not None
-            folder = self.settings.file.parent
-            found = self.index.find(name, (folder, folder / "src", *map(Path, filter(None, sys.path))))
+    reach = _with_deep_stack(checker.prepare)
+    weights = {file: reach.weight(checker.index.source(file)) for file in files}
+    workers = min(_cores(), len(files), sum(weights.values()) // _BYTES_FOR_A_WORKER, _MAX_WORKERS)
+    left = dict.fromkeys(sorted(files, key=weights.__getitem__, reverse=True))
+    if workers > 1:
+        # A forked worker has the interpreter loaded already. Elsewhere forking is not safe.
+        method, given = ("fork", checker) if sys.platform == "linux" else ("spawn", sorted(checker.checked))
+        context = multiprocessing.get_context(method)
+        # Where processes cannot be had, or one is killed, the rest is done here.
+        with contextlib.suppress(OSError, NotImplementedError, concurrent.futures.BrokenExecutor):
+            pool = concurrent.futures.ProcessPoolExecutor(workers, context, _start_worker, (given,))
             try:
-                if not isinstance(found, Source):
-                    raise SourceError("there is no such module")
-                found.check_depth()
-            except SourceError as error:
-                raise SettingsError(f"{self.settings.file}: contracts: cannot read {name!r}: {error}") from None
-            yield found
-
-    def check(self, source: Source) -> Results:
-        gc.collect(0)  # Syntax trees make full collections slow, so only each file's own garbage is collected.
-        terms.reset()
-        try:
-            source.check_depth()
-        except SourceError as error:
-            return Results(errors=[f"{source.path}: {error}"])
-        return FileCheck(
-            World(self.index, self.reach, self.settings, self.contract_sources), source, self.checked
-        ).run()
+                for done in concurrent.futures.as_completed([pool.submit(_work, file) for file in left]):
+                    del left[done.result()[0]]
+                    yield done.result()
+            finally:
+                pool.shutdown(cancel_futures=True)
+    for file in left:
+        yield _check_one(checker, file)
 
 
-def _declares_contracts(source: Source) -> bool:
-    try:
-        return "contract_for" in source.text and "shapecheck.packs" not in source.name and bool(source.tree)
-    except SourceError:
-        return False
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def check(files: Sequence[Path], on_progress: Callable[[], None] = lambda: None) -> Results:
-    """Runs on a thread of its own, whose stack is deep enough for the deepest source that is accepted."""
-    results = Results()
-    raised: list[BaseException] = []
-
-    def work() -> None:
-        try:
-            checker = Checker(files)
-            for source in checker.sources:
-                results.include(checker.check(source))
-                on_progress()
-        except BaseException as error:
-            raised.append(error)
-
-    limit, stack = sys.getrecursionlimit(), threading.stack_size(_STACK_BYTES)
+def _start_worker(given: Checker | list[Path]) -> None:
+    global _checker
+    gc.disable()
     sys.setrecursionlimit(_RECURSION_LIMIT)
-    collects = gc.isenabled()
+    _checker = given if isinstance(given, Checker) else _with_deep_stack(lambda: Checker(given))
+
+
+def _work(file: Path) -> _Checked:
+    return _check_one(_checker, file)
+
+
+def _check_one(checker: Checker, file: Path) -> _Checked:
+    return file, *_with_deep_stack(lambda: checker.check(file))
+
+
+@contextlib.contextmanager
+def _collecting_by_hand() -> Iterator[None]:
+    limit, collects = sys.getrecursionlimit(), gc.isenabled()
+    sys.setrecursionlimit(_RECURSION_LIMIT)
     gc.disable()
     try:
-        thread = threading.Thread(target=work, daemon=True)
-        thread.start()
-        thread.join()
+        yield
     finally:
         sys.setrecursionlimit(limit)
-        threading.stack_size(stack)
         if collects:
             gc.freeze()
             gc.enable()
-    if raised:
-        raise raised[0]
-    return results
+
+
+def _with_deep_stack(work: Callable[[], T]) -> T:
+    """Runs on a thread of its own, whose stack is deep enough for the deepest source that is accepted."""
+    outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    before = threading.stack_size(_STACK_BYTES)
+    try:
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+    finally:
+        threading.stack_size(before)
+    thread.join()
+    result: T = outcome.result()
+    return result

@@ -174,7 +174,11 @@ def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
     recursive = any(frame.function.node is function.node for frame in m.frames)
     if recursive or len(m.frames) >= MAX_CALL_DEPTH + 8 * (m.in_contract is not None) or not _can_follow(function):
         raise Unmodelled
-    if m.in_contract is not None or m.strict or m.world.reach.leads_to_check(function.source, function.node):
+    if (
+        m.in_contract is not None
+        or m.strict
+        or (not m.silent and m.world.reach.leads_to_check(function.source, function.node))
+    ):
         return run(m, function, bound)
     mark, outer_limit, assumed = m.mark(), m.limit, len(m.assumed)
     try:

@@ -32,7 +32,7 @@ def written_by(m: Machine, run: Callable[[], Any]) -> dict[Key, bool]:
         put(key, value)
 
     jumps = [(loop, len(loop.breaks), len(loop.continues)) for loop in frame.loops]
-    with m.tentatively(), m.changed(silent=True, put=noting):
+    with m.tentatively(), m.changed(silent=True, on_trial=True, put=noting):
         run()
     del frame.returns[returns:]
     for loop, breaks, continues in jumps:
@@ -134,7 +134,8 @@ def _summarise(
         _iterate(m, Loop(m.mark(), m.mark()), node.body)
 
     written: dict[Key, bool] = {}
-    for _ in range(4):  # Forgetting one value may open a path that writes another.
+    # Forgetting one value may open a path that writes another. In a trial, the loop around this one sees to that.
+    for _ in range(1 if m.on_trial else 4):
         found = written_by(m, once)
         fresh = {key: kept for key, kept in found.items() if key not in written or (written[key] and not kept)}
         matters = any(m.get(key) is not ABSENT or isinstance(key[0], Opaque) for key in fresh)
@@ -144,7 +145,8 @@ def _summarise(
             break
     mark, branches = m.mark(), len(m.records.branches)
     with contextlib.suppress(Dead):
-        once()
+        if not m.on_trial:
+            once()
     inside = [branch.condition for branch in m.records.branches[branches:]]
     m.rewind(mark)
     forget(m, written)

@@ -19,7 +19,7 @@ from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Opaque, Ratio
 if TYPE_CHECKING:
     from shapecheck.static.interpreter.world import World
 
-ENTRY_BUDGET = 150_000
+ENTRY_BUDGET = 100_000
 GRAPH: Any = ("graph", "@capturing")
 
 
@@ -34,6 +34,7 @@ class Unmodelled(Exception):
 class Machine(State):
     """While `silent`, nothing is recorded. While `strict`, every torch operation counts as a check.
 
+    `on_trial` marks a run that only finds out what some code writes.
     `calling` says that the attribute being looked up is about to be called.
     """
 
@@ -42,8 +43,8 @@ class Machine(State):
         self.world = world
         self.records = Records()
         self.frames: list[Frame] = []
-        self.steps, self.limit = 0, ENTRY_BUDGET
-        self.silent = self.strict = self.in_graph = self.calling = False
+        self.steps, self.limit, self._made = 0, ENTRY_BUDGET, t.made()
+        self.silent = self.strict = self.in_graph = self.calling = self.on_trial = False
         self.memory_budget = world.settings.memory_budget
         self.on_require: Callable[..., None] | None = None
         self.excluded: frozenset[str] = frozenset()
@@ -303,7 +304,8 @@ class Machine(State):
         return value
 
     def at(self, node: ast.AST) -> None:
-        self.steps += 1
+        made = t.made()  # A step on large terms is more work than one on small ones.
+        self.steps, self._made = self.steps + 1 + (made - self._made) // 8, made
         if self.steps > self.limit:
             raise Exhausted
         self.frames[-1].node = node

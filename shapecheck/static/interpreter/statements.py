@@ -154,7 +154,10 @@ def _attempt(m: Machine, body: list[ast.stmt], success: list[ast.stmt], handlers
     if not handlers:
         execute(m, body + success)
         return
-    written = loops.written_by(m, lambda: execute(m, body))
+    # A handler that only raises needs to know nothing, and in a trial the body's own run shows what it writes.
+    goes_on = [block for block in handlers if not (block and isinstance(block[-1], ast.Raise))]
+    written = loops.written_by(m, lambda: execute(m, body)) if goes_on and not m.on_trial else {}
+    handlers = goes_on or [handlers[0][-1:]]
 
     def handle(rest: list[list[ast.stmt]]) -> None:
         loops.forget(m, written)

@@ -1,5 +1,6 @@
 """The table of models. A model takes the machine and then the arguments of the function that it stands for."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,7 +12,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
 METHODS: dict[tuple[str, str], Callable[..., Any]] = {}
-_SIGNATURES: dict[Any, inspect.Signature] = {}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
 
@@ -34,19 +34,23 @@ def operation(names: str, libraries: str = "torch") -> Callable[[F], F]:
     return register
 
 
-def apply(m: Machine, model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if model not in _SIGNATURES:
-        _SIGNATURES[model] = inspect.signature(model)
+@functools.lru_cache(maxsize=4096)
+def _takes(model: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> bool:
+    try:
+        inspect.signature(model).bind(*range(count + 1), **dict.fromkeys(keywords))
+    except TypeError:
+        return False
+    return True
 
+
+def apply(m: Machine, model: Callable[..., Any], args: list[Any], kwargs: dict[str, Any]) -> Any:
     def run(values: list[Any]) -> Any:
         pairs = zip(kwargs, values[len(args) :], strict=True)
         named = {_KEYWORDS.get(name, name): value for name, value in pairs if value is not ABSENT}
         if "*" in named or "**" in named or "out" in named:
             raise Unmodelled
-        try:
-            _SIGNATURES[model].bind(m, *values[: len(args)], **named)
-        except TypeError:
-            raise Unmodelled from None
+        if not _takes(model, len(args), tuple(named)):
+            raise Unmodelled
         return model(m, *values[: len(args)], **named)
 
     mark = m.mark()

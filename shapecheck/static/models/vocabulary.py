@@ -109,6 +109,7 @@ def version_in(m: Machine, package: Any, specifier: Any) -> bool:
     if not isinstance(package, str) or not isinstance(specifier, str):
         raise Unmodelled
     name = versions.canonical(package)
+    m.world.index.uses.add(("version", name, ""))
     version = m.world.settings.versions.get(name) or versions.installed(name)
     try:
         return version is not None and versions.satisfies(version, specifier)

@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 # An unknown input could be anything. Any value of a legal one really occurs. A derived one follows from its facts.
 Kind = Literal["unknown", "legal", "derived"]
@@ -37,17 +37,39 @@ class Term:
 
     def __init__(self, op: str, args: tuple[Any, ...], is_bool: bool) -> None:
         self.op, self.args, self.is_bool, self.id = op, args, is_bool, next(_table.ids)
-        parts = [arg for arg in args if type(arg) is Term]
-        own = (args[0],) if op in ("var", "at") else ()
-        self.symbols: frozenset[Symbol] = frozenset(own).union(*[part.symbols for part in parts])
-        self.leaves: frozenset[Term] = frozenset((self,) if own else ()).union(*[part.leaves for part in parts])
-        multiplies = op == "product" or (op == "div" and type(args[1]) is Term)
-        self.is_linear: bool = not multiplies and all([part.is_linear for part in parts])  # noqa: C419
-        own_product = multiplies and all(symbol.kind != "unknown" for symbol in self.symbols)
-        self.multiplies_legal: bool = own_product or (
-            not self.is_linear and any(part.multiplies_legal for part in parts)
-        )
-        self.has_branch: bool = op == "branch" or any(part.has_branch for part in parts)
+        self.is_linear: bool = op != "product" and (op != "div" or type(args[1]) is not Term)
+        self.has_branch: bool = op == "branch"
+        for arg in args:
+            if type(arg) is Term:
+                self.is_linear &= arg.is_linear
+                self.has_branch |= arg.has_branch
+
+    symbols: frozenset[Symbol]
+    leaves: frozenset["Term"]
+    multiplies_legal: bool
+
+    def _fill_in(self, name: str) -> Any:
+        """The three attributes above are worked out at their first use, which for most terms never comes."""
+        op, parts = self.op, [arg for arg in self.args if type(arg) is Term]
+        found: Any
+        if name == "multiplies_legal":
+            multiplies = op == "product" or (op == "div" and type(self.args[1]) is Term)
+            found = not self.is_linear and (
+                (multiplies and all(symbol.kind != "unknown" for symbol in self.symbols))
+                or any(part.multiplies_legal for part in parts)
+            )
+        elif name in ("symbols", "leaves"):
+            sets = [getattr(part, name) for part in parts]
+            if op in ("var", "at"):
+                sets.append(frozenset([self.args[0] if name == "symbols" else self]))
+            found = sets[0].union(*sets[1:]) if len(sets) > 1 else sets[0]
+        else:
+            raise AttributeError(name)
+        setattr(self, name, found)
+        return found
+
+    if not TYPE_CHECKING:
+        __getattr__ = _fill_in
 
     def __add__(self, other: "Int") -> "Int":
         return add(self, other)
@@ -93,6 +115,10 @@ INDEX = Term("var", (Symbol("index", "derived"),), False)
 def reset() -> None:
     """Forget every term, so that one file's verdicts do not depend on the files before it."""
     _table.ids, _table.terms, _table.memo = itertools.count(100), {}, {}
+
+
+def made() -> int:
+    return len(_table.terms)
 
 
 def memo(key: Any, make: Callable[[], Any]) -> Any:

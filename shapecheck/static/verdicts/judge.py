@@ -14,6 +14,7 @@ from shapecheck.static.models.vocabulary import may_be_capturing
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.solver import Solver, Undecided
 from shapecheck.static.verdicts import counterexamples
+from shapecheck.static.verdicts.cases import case_of
 from shapecheck.static.verdicts.concrete import Concretiser
 from shapecheck.static.verdicts.results import PROVED, UNDECIDED, Problem, Results
 from shapecheck.static.verdicts.screening import may_be_proved
@@ -111,7 +112,11 @@ class Judge:
         example |= counterexamples.inputs_of(obligation, failure, model)
         branches = counterexamples.conditions_of(obligation, failure, model, records.branches)
         conditions = [(branch.site, counterexamples.condition_text(branch, truth)) for branch, truth in branches]
-        return Problem(obligation.sites[-1], dataclasses.replace(finding, op=obligation.op), [], example, conditions)
+        finding, case = dataclasses.replace(finding, op=obligation.op), None
+        if obligation.op:
+            arguments = {name: concrete(value) for name, value in obligation.values.items()}
+            case = case_of(finding, arguments, if_captured or obligation.in_graph)
+        return Problem(obligation.sites[-1], finding, [], example, conditions, case)
 
 
 def _plain(value: Any) -> Any:

@@ -11,18 +11,25 @@ PROVED, UNDECIDED, VIOLATED = range(3)
 
 @dataclass
 class Problem:
-    """A finding at a site. `trace` holds the calls that lead there, and `conditions` the branches taken."""
+    """A finding at a site. `trace` holds the calls that lead there, and `conditions` the branches taken.
+
+    `case` is the counterexample as a case file, if the finding is about a call that has a contract.
+    """
 
     site: Site
     finding: Finding
     trace: list[Site]
     counterexample: dict[str, Any]
     conditions: list[tuple[Site, str]] = field(default_factory=list)
+    case: dict[str, Any] | None = None
 
 
 @dataclass
 class Results:
-    """`verdicts` has the worst verdict for each site and rule, with the reason if that is undecided."""
+    """`verdicts` has the worst verdict for each site and rule, with the reason if that is undecided.
+
+    `accepted` counts the problems that a baseline has taken out.
+    """
 
     verdicts: dict[tuple[Site, str], tuple[int, str]] = field(default_factory=dict)
     problems: dict[tuple[Site, str], Problem] = field(default_factory=dict)
@@ -30,6 +37,7 @@ class Results:
     errors: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     files: int = 0
+    accepted: int | None = None
 
     def note(self, site: Site, rule: str, verdict: int, reason: str = "") -> None:
         if verdict > self.verdicts.get((site, rule), (-1, ""))[0]:

@@ -1,0 +1,72 @@
+"""A file of accepted findings. Each is known by its file, function, rule and code, so lines may move."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from shapecheck.core.errors import SettingsError
+from shapecheck.core.text import decode
+from shapecheck.static.index import Index
+from shapecheck.static.verdicts.results import Problem, Results
+
+_FORMAT = 1
+_FIELDS = ("path", "function", "rule", "level", "code")
+_Key = tuple[str, ...]
+
+
+class Baseline:
+    """Paths in it are relative to its own folder. A file that does not exist yet is empty if it is to be written."""
+
+    def __init__(self, file: Path, must_exist: bool) -> None:
+        self._file, self._index = Path(os.path.abspath(file)), Index()
+        self._known = Counter[_Key]()
+        try:
+            if must_exist or self._file.exists():
+                data = json.loads(decode(self._file.read_bytes()))
+                if data["baseline"] != _FORMAT:
+                    raise ValueError(f"it has format {data['baseline']!r}, and this release reads {_FORMAT}")
+                self._known.update(tuple(str(entry[name]) for name in _FIELDS) for entry in data["findings"])
+        except FileNotFoundError:
+            raise SettingsError(f"{file}: there is no such baseline; --update-baseline writes one") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise SettingsError(f"{file}: the baseline cannot be read: {error}") from None
+        except (KeyError, TypeError):
+            raise SettingsError(f"{file}: this is not a baseline") from None
+
+    def _name(self, path: Path) -> str:
+        return Path(os.path.relpath(path, self._file.parent)).as_posix()
+
+    def _key(self, problem: Problem) -> _Key:
+        site, finding = problem.site, problem.finding
+        lines = self._index.source(site.path).text.split("\n")[site.line - 1 : site.last_line]
+        lines[0] = lines[0].encode()[site.column :].decode(errors="ignore")
+        # What a formatter may change is left out.
+        code = re.sub(r",(?=[)\]}])", "", re.sub(r"#.*|\s|\\$", "", "\n".join(lines), flags=re.M)).replace('"', "'")
+        return self._name(site.path), site.function, finding.rule, finding.level, code
+
+    def apply(self, results: Results) -> None:
+        """Take out the accepted findings. If there are more alike than were accepted, the later ones stay."""
+        left, results.accepted = Counter(self._known), 0
+        for place in sorted(results.problems):
+            if left[key := self._key(results.problems[place])] > 0:
+                left[key] -= 1
+                results.accepted += 1
+                del results.problems[place]
+
+    def update(self, results: Results, checked: Collection[Path]) -> None:
+        """Entries for files that still exist, but were not checked now, are kept."""
+        names = set(map(self._name, checked))
+        others = [
+            key for key in self._known.elements() if key[0] not in names and (self._file.parent / key[0]).exists()
+        ]
+        self._known = Counter([*others, *map(self._key, results.problems.values())])
+        entries = [dict(zip(_FIELDS, key, strict=True)) for key in sorted(self._known.elements())]
+        draft = self._file.with_name(f".{self._file.name}.{os.getpid()}.tmp")
+        try:
+            draft.write_text(json.dumps({"baseline": _FORMAT, "findings": entries}, indent=2) + "\n", encoding="ascii")
+            draft.replace(self._file)
+        except OSError as error:
+            raise SettingsError(f"{self._file}: the baseline cannot be written: {error.strerror}") from None

@@ -1,0 +1,129 @@
+"""Keeps each file's results, with all that they rest on.
+
+An entry is JSON behind its own checksum, written and then renamed. One that is damaged or stale is a miss.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+import sys
+import uuid
+from collections.abc import Container, Iterable
+from pathlib import Path
+from typing import Any
+
+from shapecheck.core import versions
+from shapecheck.core.rules import Finding
+from shapecheck.static.index import Index, Use
+from shapecheck.static.interpreter.records import Site
+from shapecheck.static.verdicts.results import Problem, Results
+
+FOLDER = ".shapecheck_cache"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+@functools.cache
+def _own_code() -> str:
+    """The checker and its packs, and the libraries that its verdicts depend on."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
+    libraries = [sys.version, *map(versions.installed, ("z3-solver", "jaxtyping"))]
+    return _digest(b"\0".join([ascii(libraries).encode(), *(file.read_bytes() for file in files)]))
+
+
+class Evidence:
+    """What the things that a check has used are like now."""
+
+    def __init__(self, index: Index, checked: Container[Path]) -> None:
+        self._index, self._checked = index, checked
+        self._seen: dict[Use, str] = {}
+
+    def of(self, uses: Iterable[Use]) -> list[list[str]]:
+        return [[*use, self.state(use)] for use in sorted(uses)]
+
+    def state(self, use: Use) -> str:
+        if use not in self._seen:
+            self._seen[use] = self._look(*use)
+        return self._seen[use]
+
+    def _look(self, kind: str, name: str, detail: str) -> str:
+        if kind == "version":
+            return str(versions.installed(name))
+        if kind == "module":
+            found = self._index.find_in(Path(name), detail)
+            return str(getattr(found, "path", found))
+        source = self._index.source(Path(name))
+        return f"{source.digest} {source.path in self._checked} {source.name} {list(map(str, source.roots))}"
+
+
+class Cache:
+    """`context` is whatever bears on every file, such as the settings."""
+
+    def __init__(self, folder: Path, context: object) -> None:
+        self._folder, self._context = folder, _digest(f"{_own_code()}{context!a}".encode())
+
+    def _entry(self, file: Path) -> Path:
+        return self._folder / _digest(os.fsencode(file))[:32]
+
+    def load(self, file: Path, evidence: Evidence) -> Results | None:
+        try:
+            checksum, _, body = self._entry(file).read_bytes().partition(b"\n")
+            if checksum.decode() != _digest(self._context.encode() + os.fsencode(file) + body):
+                return None
+            uses, results = json.loads(body)
+            is_fresh = all(evidence.state((kind, name, detail)) == state for kind, name, detail, state in uses)
+            return _decoded(results) if is_fresh else None
+        except (OSError, ValueError, TypeError, LookupError):
+            return None
+
+    def store(self, file: Path, uses: list[list[str]], results: Results) -> None:
+        """A folder that cannot be written only makes the next run slower."""
+        body = json.dumps([uses, _encoded(results)], default=str).encode()
+        checksum = _digest(self._context.encode() + os.fsencode(file) + body)
+        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
+        with contextlib.suppress(OSError):
+            try:
+                if not (self._folder / ".gitignore").exists():
+                    self._folder.mkdir(exist_ok=True)
+                    (self._folder / ".gitignore").write_text("*\n", encoding="ascii")
+                draft.write_bytes(checksum.encode() + b"\n" + body)
+                draft.replace(self._entry(file))
+            finally:
+                draft.unlink(missing_ok=True)
+
+
+def _encoded(results: Results) -> dict[str, Any]:
+    return {
+        "verdicts": [[*key, *verdict] for key, verdict in results.verdicts.items()],
+        "problems": [vars(p) | {"finding": dataclasses.asdict(p.finding)} for p in results.problems.values()],
+        "calls": sorted(results.calls),
+        "errors": results.errors,
+        "files": results.files,
+    }
+
+
+@functools.lru_cache(maxsize=256)
+def _path(text: str) -> Path:
+    return Path(text)
+
+
+def _site(fields: list[Any]) -> Site:
+    return Site(_path(fields[0]), *fields[1:])
+
+
+def _decoded(data: dict[str, Any]) -> Results:
+    results = Results(calls=set(map(_site, data["calls"])), errors=data["errors"], files=data["files"])
+    results.verdicts = {(_site(site), rule): (verdict, reason) for site, rule, verdict, reason in data["verdicts"]}
+    for each in data["problems"]:
+        finding = each["finding"] | {name: tuple(each["finding"][name]) for name in ("parameters", "values")}
+        conditions = [(_site(site), text) for site, text in each["conditions"]]
+        trace = list(map(_site, each["trace"]))
+        results.add(
+            Problem(_site(each["site"]), Finding(**finding), trace, each["counterexample"], conditions, each["case"])
+        )
+    return results
