@@ -19,6 +19,37 @@ class Inputs(Protocol):
 
     def count(self, name: str, low: int, usual: int, example: int | None = None, tokens: bool = False) -> Any: ...
 
+    def size(self, name: str, *usual: int) -> Any:
+        """A size of the model. A proof holds for any value, and a counterexample has one of the `usual` ones."""
+
+    def amount(self, name: str, low: Any) -> Any:
+        """An integer of which only a lower bound is known. No counterexample rests on its value."""
+
+    def either(self, name: str, yes: Any, no: Any) -> Any:
+        """One of two values, both of which occur."""
+
+    def dtype(self, name: str, *options: str) -> Any:
+        """One of these, though it is not known which."""
+
+    def array(self, shape: Sequence[Any], dtype: Any, contiguous: bool | None = None) -> Any:
+        """A tensor on the accelerator."""
+
+    def divides(self, divisor: Any, multiple: Any) -> None: ...
+
+    def at_most(self, values: Any, bound: Any) -> None:
+        """A count, or each of some `lengths`, is no more than `bound`."""
+
+    def split_point(self, name: str, offsets: Any, span: Any) -> tuple[Any, Any]:
+        """A number of leading requests that have at most `span` tokens each, and the number of their tokens."""
+
+    def answers(self, name: str, result: Callable[..., Any]) -> None:
+        """What the engine's function or method `name` returns, given its arguments. None leaves the call as it is."""
+
+    def has_base(self, *endings: str) -> bool: ...
+
+    def from_sibling(self, ending: str, member: str, *arguments: Any) -> Any:
+        """An attribute, or a static method's result, of the class with this ending that goes with this one; or None."""
+
     def padded(self, name: str, count: Any) -> Any:
         """At least `count`, and exactly that while a graph is captured."""
 
@@ -55,16 +86,19 @@ class Convention:
     """Applies to `method` in a class whose own name, or a base's, ends in one of `classes`.
 
     `inputs` gives arguments by name. An engine that calls by position lists the names in `positional`.
-    `promise` is a contract body that takes the result. `excluded` names the engine's constants and classes
-    for the modes in which `inputs` does not hold; nothing equals or is one of those.
+    Under `self` it may give attributes, which are also the constructor's arguments of those names. `promise` is a
+    contract body that takes the result, and then any inputs by name. `lasting` inputs are the same at every call,
+    so an attribute that is set from one at the first call is known at all. `excluded` names the engine's
+    constants and classes for the modes in which `inputs` does not hold; nothing equals or is one of those.
     """
 
     method: str
     classes: Sequence[str]
     inputs: Callable[[Inputs], Mapping[str, Any]]
     positional: Sequence[str] = ()
-    promise: Callable[[Any], None] | None = None
+    promise: Callable[..., None] | None = None
     excluded: Sequence[str] = ()
+    lasting: Sequence[str] = ()
 
 
 CONVENTIONS: list[Convention] = []

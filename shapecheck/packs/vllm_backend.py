@@ -5,7 +5,7 @@ from typing import Any
 
 from shapecheck.core.conventions import CAPTURE_CALLS, CAPTURE_CONTEXTS, TOKEN_FIELDS, Convention, Inputs, declare
 
-TOKEN_FIELDS.update(["num_actual_tokens", "num_input_tokens", "max_query_len", "max_seq_len"])
+TOKEN_FIELDS.update(["num_actual_tokens", "num_input_tokens", "max_query_len", "max_seq_len", "max_model_len"])
 CAPTURE_CALLS.update(graph_task_group_begin=True, graph_task_group_end=False)
 CAPTURE_CALLS.update(graph_task_update_begin=True, graph_task_update_end=False)
 CAPTURE_CONTEXTS.update(["torch.cuda.graph", "torch.npu.graph", "torch_npu.npu.graph"])
@@ -26,6 +26,12 @@ def batch(given: Inputs) -> Mapping[str, Any]:
         "num_actual_tokens": tokens,
         "max_query_len": given.largest(given.differences(offsets)),
     }
+    columns = given.amount("the columns of the block table", 1)
+    given.at_most(lengths, columns * given.size("block_size", 128))
+    table = given.array((given.amount("the rows of the block table", requests), columns), "int32", True)
+    slots = given.array(
+        (given.amount("the length of slot_mapping", tokens),), given.dtype("slots", "int32", "int64"), True
+    )
     common = given.record(
         "common_attn_metadata",
         query_start_loc=given.vector(offsets, "int32", "accelerator"),
@@ -33,8 +39,20 @@ def batch(given: Inputs) -> Mapping[str, Any]:
         seq_lens=given.vector(lengths, "int32", "accelerator"),
         seq_lens_cpu=given.vector(lengths, "int32", "cpu"),
         _seq_lens_cpu=given.vector(lengths, "int32", "cpu"),
+        block_table_tensor=table,
+        slot_mapping=slots,
         **counts,
     )
+
+    def split(metadata: Any = None, decode_threshold: Any = 1, *others: Any, **options: Any) -> Any:
+        if options.get("common_attn_metadata", metadata) is not common:
+            return None
+        decodes, decode_tokens = given.split_point("num_decodes", offsets, decode_threshold)
+        return decodes, requests - decodes, decode_tokens, tokens - decode_tokens
+
+    whole_table = given.array((requests + given.count("unused rows", low=0, usual=256), columns), "int32", True)
+    given.answers("split_decodes_and_prefills", split)
+    given.answers("get_device_tensor", lambda *rows, **options: None if rows or options else whole_table)
     return {"common_attn_metadata": common, **counts}
 
 
@@ -52,7 +70,37 @@ def step(given: Inputs) -> Mapping[str, Any]:
     metadata = given.produced_by(BUILD, scheduled, "attn_metadata")
     if metadata is None:
         metadata = given.record("attn_metadata", num_actual_tokens=scheduled["num_actual_tokens"])
-    return {name: given.rows(name, rows) for name in ("query", "key", "value")} | {"attn_metadata": metadata}
+    tensors = {name: given.rows(name, rows) for name in ("query", "key", "value")}
+    if given.has_base("MLAAttentionImpl", "MLACommonImpl"):
+        tensors["self"] = latent_layer(given)
+    elif given.from_sibling("AttentionBackend", "accept_output_buffer") is True:
+        tensors = by_head(given, rows)
+    return {**tensors, "attn_metadata": metadata}
+
+
+def by_head(given: Inputs, rows: Any) -> dict[str, Any]:
+    """For a backend that takes an output buffer, vLLM splits the heads. The cache has the backend's own shape."""
+    heads, kv_heads, width = given.size("num_heads", 32), given.size("num_kv_heads", 8), given.size("head_size", 128)
+    given.divides(kv_heads, heads)
+    dtype = given.dtype("the model's dtype", "float16", "bfloat16")
+    found = {
+        "self": {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": width},
+        "query": given.array((rows, heads, width), dtype),
+        "key": given.array((rows, kv_heads, width), dtype),
+        "value": given.array((rows, kv_heads, width), dtype),
+        "output": given.array((rows, heads, width), dtype, True),
+    }
+    sizes = given.size("num_blocks", 4096), given.size("block_size", 128), kv_heads, width
+    if (shape := given.from_sibling("AttentionBackend", "get_kv_cache_shape", *sizes)) is not None:
+        found["kv_cache"] = given.array(shape, given.dtype("the cache's dtype"))
+    return found
+
+
+def latent_layer(given: Inputs) -> dict[str, Any]:
+    """A counterexample has the sizes of DeepSeek-V3 on one device."""
+    usual = {"num_heads": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    sizes = {name: given.size(name, value) for name, value in usual.items()}
+    return sizes | {"qk_head_dim": sizes["qk_nope_head_dim"] + sizes["qk_rope_head_dim"]}
 
 
 declare(
@@ -62,5 +110,6 @@ declare(
         step,
         ["layer", "query", "key", "value", "kv_cache", "attn_metadata", "output"],
         excluded=CROSS_ATTENTION,
+        lasting=["kv_cache"],
     )
 )

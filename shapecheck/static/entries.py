@@ -8,10 +8,11 @@ from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
-from shapecheck.core.conventions import Convention
+from shapecheck.core.conventions import CONVENTIONS
 from shapecheck.static.contracts import conventions, decorated, kernels
+from shapecheck.static.contracts.inputs import Inputs
 from shapecheck.static.index import Definition, Source, descendants, statements
-from shapecheck.static.interpreter import calls, objects
+from shapecheck.static.interpreter import calls, instances
 from shapecheck.static.interpreter.definitions import Class, Frame, Function, name_of, summary_of
 from shapecheck.static.interpreter.machine import Exhausted, Machine
 from shapecheck.static.interpreter.records import Records, Site
@@ -23,6 +24,7 @@ from shapecheck.static.verdicts.results import UNDECIDED, Results
 
 # The steps for a function that only calls others which have checks. Those get a run of their own if it ends early.
 DISTANT_BUDGET = 2500
+ALONE_HELPER_BUDGET = 40
 _REPLACING = frozenset({"patch", "object", "multiple", "Mock", "MagicMock", "setattr", "setitem"})
 
 
@@ -38,9 +40,8 @@ class FileCheck:
     def run(self) -> Results:
         world, source = self.world, self.source
         functions = [self._function(*found) for found in source.functions]
-        functions = [
-            f for f in functions if "contract_for" not in f.decorators and world.reach.is_entry(source, f.node)
-        ]
+        every = [function for function in functions if "contract_for" not in function.decorators]
+        functions = [function for function in every if world.reach.is_entry(source, function.node)]
         self._start_at_conventions()
         for function in functions:
             if (declared := decorated.declaration_of(self._machine(), function)) is not None:
@@ -58,6 +59,9 @@ class FileCheck:
                 self._start_at(function)
         for function in (*functions, top):
             self._account_for(function)
+        for function in every:
+            if function.node not in self.entered and world.reach.has_own_shapes(function.node):
+                self._start_at(function, alone=True)
         return self.results
 
     def _function(self, qualname: str, node: Definition, owner: ast.ClassDef | None) -> Function:
@@ -114,12 +118,15 @@ class FileCheck:
         bound = calls.unknown_arguments(m, function)
         if function.owner is not None and function.positional and "staticmethod" not in function.decorators:
             is_init = function.qualname.endswith(".__init__")
-            fresh = Opaque("self", cls=function.owner) if is_init else objects.unknown_instance(m, function.owner)
+            fresh = Opaque("self", cls=function.owner) if is_init else instances.unknown_instance(m, function.owner, {})
             bound[function.positional[0]] = function.owner if "classmethod" in function.decorators else fresh
         return bound
 
-    def _start_at(self, function: Function) -> None:
+    def _start_at(self, function: Function, alone: bool = False) -> None:
+        """`alone` looks at its plain operations, and follows only the smallest of its calls."""
+
         def start(m: Machine) -> None:
+            m.helper_budget = ALONE_HELPER_BUDGET if alone else m.helper_budget
             if self.world.reach.direct(self.source).isdisjoint(summary_of(function.node).names):
                 m.limit = DISTANT_BUDGET
             calls.run(m, function, self._arguments(m, function))
@@ -132,22 +139,26 @@ class FileCheck:
 
     def _start_at_conventions(self) -> None:
         world, source = self.world, self.source
+        found = list(conventions.patched_in(self._machine(), source))
         for node in statements(source.tree.body):
-            if not isinstance(node, ast.ClassDef):
-                continue
-            cls = world.cls(node, source, node.name)
-            own = [
-                inner for inner in node.body if isinstance(inner, Definition) and world.reach.is_entry(source, inner)
-            ]
-            for convention, method in conventions.entries_of(self._machine(), cls) if own else ():
-                if decorated.declaration_of(self._machine(), method) is None:
-                    self._interpret(method, functools.partial(self._follow, convention, cls, method))
+            if isinstance(node, ast.ClassDef):
+                own = [inner for inner in node.body if isinstance(inner, Definition)]
+                has_checks = any(world.reach.leads_to_check(source, inner) for inner in own)
+                if has_checks or any(inner.name == c.method for inner in own for c in CONVENTIONS):
+                    entries = conventions.entries_of(self._machine(), world.cls(node, source, node.name))
+                    found += [entry for entry in entries if has_checks or entry.method.node in own]
+        for entry in found:
+            if decorated.declaration_of(self._machine(), entry.method) is None:
+                self._interpret(entry.method, functools.partial(self._follow, entry))
 
-    def _follow(self, convention: Convention, cls: Class, method: Function, m: Machine) -> None:
+    def _follow(self, entry: conventions.Entry, m: Machine) -> None:
+        convention = entry.convention
         m.excluded = frozenset(convention.excluded)
-        given = convention.inputs(conventions.Inputs(m, cls, method, convention))
-        promise = convention.promise and functools.partial(kernels.promise, m, convention.promise)
-        calls.run(m, method, conventions.arguments(m, convention, cls, method, given), promise)
+        given = convention.inputs(Inputs(m, entry))
+        bound = conventions.arguments(m, entry, given)
+        inputs = {**given, "self": bound[entry.method.positional[0]]}
+        promise = convention.promise and functools.partial(kernels.promise, m, convention.promise, inputs)
+        calls.run(m, entry.method, bound, promise)
 
     def _account_for(self, function: Function) -> None:
         """A call that no path reached gets a run of its own function, and failing that counts as undecided."""

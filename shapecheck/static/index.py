@@ -100,17 +100,19 @@ class Source:
         )
 
     @functools.cached_property
-    def stored_attributes(self) -> frozenset[str]:
-        """The attributes that are assigned anywhere but on `self` in a constructor."""
-        names = set()
+    def stored_attributes(self) -> dict[str, set[str]]:
+        """The attributes that are assigned anywhere but on `self` in a constructor, and the names in their values."""
+        found: dict[str, set[str]] = {}
         for _, function, _ in self.functions:
             own = function.args.args[0].arg if function.name == "__init__" and function.args.args else None
             for statement in statements(function.body, True):
                 for target in targets_of(statement):
-                    for node in ast.walk(target):
-                        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != own:
-                            names.update([node.attr] * isinstance(node.ctx, ast.Store))
-        return frozenset(names)
+                    for node in descendants(target):
+                        is_store = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+                        if is_store and isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != own:
+                            value = descendants(getattr(statement, "value", statement))
+                            found.setdefault(node.attr, set()).update(n.id for n in value if isinstance(n, ast.Name))
+        return found
 
     @functools.cached_property
     def functions(self) -> list[tuple[str, Definition, ast.ClassDef | None]]:

@@ -4,13 +4,14 @@ import ast
 import re
 from collections.abc import Iterable
 
-from shapecheck.core.conventions import CONVENTIONS, TOKEN_FIELDS
+from shapecheck.core.conventions import TOKEN_FIELDS
 from shapecheck.static.index import Import, Index, Source, SourceError, Use, statements, targets_of
 from shapecheck.static.interpreter.definitions import name_of, summary_of
 
 ALLOCATORS = frozenset(
     {"zeros", "ones", "empty", "full", "rand", "randn", "new_zeros", "new_ones", "new_empty", "new_full"}
 )
+_SIZING = ALLOCATORS | {"arange", "eye", "randint", "tensor", "view", "reshape", "expand", "log2", "log"}
 # Matched backwards from a name: the dotted names before it.
 _DOTTED_START = re.compile(r"^(?:\)\(repus|[\w.])*")
 
@@ -36,10 +37,14 @@ class Reach:
             summary_of(node).names
         )
 
+    def has_own_shapes(self, node: ast.AST) -> bool:
+        """Whether a function states enough sizes for its plain operations to clash among themselves."""
+        found = summary_of(node)
+        is_compiled = any("jit" in name_of(getattr(d, "func", d)) for d in getattr(node, "decorator_list", ()))
+        return not is_compiled and not found.called.isdisjoint(_SIZING)
+
     def is_entry(self, source: Source, node: ast.AST) -> bool:
-        if self.leads_to_check(source, node) or any(
-            getattr(node, "name", "") == c.method and c.promise for c in CONVENTIONS
-        ):
+        if self.leads_to_check(source, node):
             return True
         found = summary_of(node)
         counts_tokens = not found.called.isdisjoint({"sum", "max"}) or not found.names.isdisjoint(TOKEN_FIELDS)

@@ -89,7 +89,7 @@ def npu_flash_attention_qlens(
     require(dtype(seq_len) in LENGTH_DTYPES and dtype(context_lens) in LENGTH_DTYPES, atb.INDEX_DTYPE, stop=True)
     require(seq_len.dtype == context_lens.dtype, atb.INDEX_DTYPE)
     require(on_host(seq_len) and on_host(context_lens), atb.HOST_LENGTHS)
-    require(block_table.shape[0] == len(seq_len) and len(context_lens) == len(seq_len), BATCH, stop=True)
+    require(block_table.shape[0] == len(context_lens) and len(context_lens) == len(seq_len), BATCH, stop=True)
     query_lengths = lengths(seq_len)
     key_lengths = lengths(context_lens)
     require(each_at_least(query_lengths, 0) and each_at_least(key_lengths, 0), common.NEGATIVE_LENGTH)

@@ -348,6 +348,8 @@ class Matcher:
             m.assume(t.negate(m.is_none(value)))
             m.learn(t.negate(m.is_none(value)))
         x = m.tensor(value)
+        if x.library is None:
+            x.notes["is_array"] = True
         if (
             spec.library
             and x.library

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import functools
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -128,11 +129,16 @@ def _detached(m: Machine, value: Any) -> Any:
     return value if isinstance(value, Tensor) else None
 
 
-def promise(m: Machine, body: Any, result: Any) -> None:
+def promise(m: Machine, body: Any, inputs: Mapping[str, Any], result: Any) -> None:
     """Hold a returned value to what a convention promises. The calls that it makes count as the function's own."""
     function = m.world.lift(body)
+    bound = {function.positional[0]: result} | {name: inputs[name] for name in function.positional[1:]}
+    if "require" in summary_of(function.node).called:
+        interpret(m, CallSite(m, "", bound), function, bound, None)
+        return
     frame = Frame(function, m.mark())
-    m.put((frame, function.positional[0]), result)
+    for name, value in bound.items():
+        m.put((frame, name), value)
     m.frames.append(frame)
     try:
         with m.changed(scope=frame), contextlib.suppress(Dead):

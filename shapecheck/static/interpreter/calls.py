@@ -6,15 +6,13 @@ from typing import Any
 from shapecheck.core.conventions import CAPTURE_CALLS
 from shapecheck.static.interpreter import objects
 from shapecheck.static.interpreter.definitions import Class, Frame, Function, Method, Partial, Super, summary_of
-from shapecheck.static.interpreter.machine import GRAPH, Exhausted, Machine, Unmodelled
+from shapecheck.static.interpreter.machine import GRAPH, Exhausted, Machine, Unmodelled, last_name
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Term
 from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Tensor, is_constant
 
 MAX_CALL_DEPTH = 12
-# The steps that a function without any check in it may take, before its result is given up as opaque.
-HELPER_BUDGET = 1500
 
 _TRANSPARENT = "staticmethod classmethod property cached_property override final no_grad inference_mode compile disable"
 _TRANSPARENT += " cache lru_cache wraps contract contract_for jaxtyped beartype dict"
@@ -38,6 +36,8 @@ def _call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
     from shapecheck.static import models
     from shapecheck.static.contracts import kernels
 
+    if m.answers and (answer := m.answers.get(last_name(callee))) and (result := answer(*args, **kwargs)) is not None:
+        return result
     if isinstance(callee, Partial):
         return call(m, callee.callee, [*callee.args, *args], callee.kwargs | kwargs)
     if isinstance(callee, Class):
@@ -68,6 +68,8 @@ def _unknown_call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, An
     receiver, name = (callee.receiver, callee.name) if isinstance(callee, Method) else (None, "")
     if isinstance(callee, Opaque):
         receiver, name = callee.children.get("@of", (None, (callee.dotted or "").rpartition(".")[2]))
+    if name == "register_buffer" and len(args) >= 2 and isinstance(args[0], str):
+        return objects.set_attribute(m, receiver, args[0], args[1])
     given = (*args, *kwargs.values())
     result = m.opaque(receiver, *given)
     node = m.frames[-1].node
@@ -182,7 +184,7 @@ def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
         return run(m, function, bound)
     mark, outer_limit, assumed = m.mark(), m.limit, len(m.assumed)
     try:
-        with m.changed(limit=min(outer_limit, m.steps + HELPER_BUDGET)):
+        with m.changed(limit=min(outer_limit, m.steps + m.helper_budget)):
             return run(m, function, bound)
     except Exhausted:
         if m.steps > outer_limit:

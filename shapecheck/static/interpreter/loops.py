@@ -12,14 +12,18 @@ from shapecheck.static.interpreter.expressions import condition, evaluate
 from shapecheck.static.interpreter.machine import Machine
 from shapecheck.static.interpreter.state import Dead, Key
 from shapecheck.static.symbolic import terms as t
-from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Rows, Tensor, mentioned
+from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Rows, Tensor, mentioned, merge
 
 MAX_UNROLLED = 16
 
 
-def written_by(m: Machine, run: Callable[[], Any]) -> dict[Key, bool]:
-    """What some code writes on any of its paths, found by a trial run, and whether it keeps a tensor's form."""
-    written: dict[Key, bool] = {}
+# What a write leaves as it was: a tensor's form if True, or all but these keys of a dict.
+Kept = bool | frozenset[Any]
+
+
+def written_by(m: Machine, run: Callable[[], Any]) -> dict[Key, Kept]:
+    """What some code writes on any of its paths, found by a trial run."""
+    written: dict[Key, Kept] = {}
     before, frame = dict(m.memory), m.frames[-1]
     put, returns = m.put, len(frame.returns)
 
@@ -28,7 +32,7 @@ def written_by(m: Machine, run: Callable[[], Any]) -> dict[Key, bool]:
         if value is not old and (
             old is not ABSENT or not isinstance(key[0], Frame | Box) or key[0] is m.scope is frame
         ):
-            written[key] = written.get(key, True) and _same_form(old, value)
+            written[key] = _both(written.get(key, True), _kept(old, value))
         put(key, value)
 
     jumps = [(loop, len(loop.breaks), len(loop.continues)) for loop in frame.loops]
@@ -40,20 +44,31 @@ def written_by(m: Machine, run: Callable[[], Any]) -> dict[Key, bool]:
     return written
 
 
-def _same_form(old: Any, new: Any) -> bool:
+def _both(a: Kept, b: Kept) -> Kept:
+    if isinstance(a, bool) or isinstance(b, bool):
+        return a is not False and b is not False and (b if a is True else a)
+    return a | b
+
+
+def _kept(old: Any, new: Any) -> Kept:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return frozenset(key for key in {**old, **new} if old.get(key, ABSENT) is not new.get(key, ABSENT))
     if not isinstance(old, Tensor) or not isinstance(new, Tensor):
         return False
     return old.shape == new.shape and old.dtype == new.dtype and old.device == new.device
 
 
-def forget(m: Machine, written: dict[Key, bool]) -> None:
-    for key, keeps_form in written.items():
+def forget(m: Machine, written: dict[Key, Kept]) -> None:
+    for key, kept in written.items():
         old = m.get(key)
         if key[1] == "@epoch":
             m.put(key, object())
         elif key[1] == "@now":
             m.resized(key[0])
-        elif keeps_form and isinstance(old, Tensor):
+        elif isinstance(kept, frozenset) and isinstance(old, dict):
+            unknown = {name: Opaque(str(name), mentioned(old.get(name))) for name in sorted(kept, key=repr)}
+            m.put(key, old | {name: merge(t.flag("set"), value, ABSENT, False) for name, value in unknown.items()})
+        elif kept is True and isinstance(old, Tensor):
             m.put(key, old.fresh(contiguous=t.flag("contiguous")))
         else:
             kind = ("list" if key[0].kind == "list" else "other") if isinstance(key[0], Box) else None
@@ -133,11 +148,12 @@ def _summarise(
         start()
         _iterate(m, Loop(m.mark(), m.mark()), node.body)
 
-    written: dict[Key, bool] = {}
+    written: dict[Key, Kept] = {}
     # Forgetting one value may open a path that writes another. In a trial, the loop around this one sees to that.
     for _ in range(1 if m.on_trial else 4):
         found = written_by(m, once)
-        fresh = {key: kept for key, kept in found.items() if key not in written or (written[key] and not kept)}
+        found = {key: _both(kept, written.get(key, True)) for key, kept in found.items()}
+        fresh = {key: kept for key, kept in found.items() if key not in written or written[key] != kept}
         matters = any(m.get(key) is not ABSENT or isinstance(key[0], Opaque) for key in fresh)
         written |= fresh
         forget(m, fresh)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from shapecheck.static.interpreter.world import World
 
 ENTRY_BUDGET = 100_000
+# The steps that a function without any check in it may take, before its result is given up as opaque.
+HELPER_BUDGET = 1500
 GRAPH: Any = ("graph", "@capturing")
 
 
@@ -44,11 +46,13 @@ class Machine(State):
         self.records = Records()
         self.frames: list[Frame] = []
         self.steps, self.limit, self._made = 0, ENTRY_BUDGET, t.made()
+        self.helper_budget = HELPER_BUDGET
         self.silent = self.strict = self.in_graph = self.calling = self.on_trial = False
         self.memory_budget = world.settings.memory_budget
         self.on_require: Callable[..., None] | None = None
         self.excluded: frozenset[str] = frozenset()
         self.states: dict[str, Bool] = {}
+        self.answers: dict[str, Callable[..., Any]] = {}
         self.on_leave: Callable[[str], None] | None = None
         self.scope: Frame = None  # type: ignore[assignment]
 
@@ -98,11 +102,11 @@ class Machine(State):
 
     def is_excluded(self, value: Any) -> bool:
         """Whether this is a constant or a class that the convention in force rules out."""
-        return _last_name(value) in self.excluded
+        return last_name(value) in self.excluded
 
     def note_state(self, value: Any, is_in_state: Bool) -> None:
         """Assume what the convention in force says of the state that this constant names."""
-        if isinstance(is_in_state, Term) and (fact := self.states.get(_last_name(value))) is not None:
+        if isinstance(is_in_state, Term) and (fact := self.states.get(last_name(value))) is not None:
             self.assume(t.implies(is_in_state, fact))
 
     def box(self, contents: Any, kind: str = "list") -> Box:
@@ -311,7 +315,7 @@ class Machine(State):
         self.frames[-1].node = node
 
 
-def _last_name(value: Any) -> str:
+def last_name(value: Any) -> str:
     name = getattr(value, "dotted", None) or getattr(value, "qualname", None) or getattr(value, "name", "")
     return name.rpartition(".")[2] if isinstance(name, str) else ""
 

@@ -7,12 +7,12 @@ from shapecheck.core import dtypes
 from shapecheck.core.conventions import TOKEN_FIELDS
 from shapecheck.static.index import Source
 from shapecheck.static.interpreter.definitions import Class, Function, Method, Module, Partial, Super, name_of
-from shapecheck.static.interpreter.machine import Exhausted, Machine, Unmodelled
+from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Term
-from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Named, Opaque, Tensor, alternatives
+from shapecheck.static.symbolic.values import ABSENT, Box, Named, Opaque, Tensor
 
 _KINDS = {
     "builtins.float": "float",
@@ -172,50 +172,3 @@ def construct(m: Machine, cls: Class, args: list[Any], kwargs: dict[str, Any]) -
         call(m, after, [instance], {})
     decorated.check_construction(m, cls, instance)
     return instance
-
-
-def unknown_instance(m: Machine, cls: Class) -> Opaque:
-    """`self` at some time after construction. It has what only `__init__` assigns."""
-    instance = Opaque("self", cls=cls)
-    instance.never_none = True
-    fields, facts = m.world.values.get((cls, "self")) or m.world.values.setdefault(
-        (cls, "self"), _initial_fields(m, cls)
-    )
-    instance.children.update(fields)
-    m.assumed += facts
-    return instance
-
-
-def _initial_fields(outer: Machine, cls: Class) -> tuple[dict[str, Any], list[Any]]:
-    from shapecheck.static.interpreter.calls import run, unknown_arguments
-
-    m = Machine(outer.world)
-    # A constructor branches on configuration, whose combinations engines restrict elsewhere.
-    m.silent, m.limit, m.makes_paths = True, 6000, False
-    init = m.world.class_member(cls, "__init__")
-    instance = Opaque("self", cls=cls)
-    instance.never_none = instance.is_input = True
-    if not isinstance(init, Function) or not init.positional:
-        return {}, []
-    try:
-        run(m, init, unknown_arguments(m, init) | {init.positional[0]: instance})
-    except (Dead, Exhausted):
-        return {}, []
-    changed = frozenset().union(*[c.source.stored_attributes for c in m.world.ancestry(cls)[0]])
-    fields = {name: _lasting(m.get((instance, name))) for name in instance.written if name not in changed}
-    return {name: value for name, value in fields.items() if value is not None}, [((), part) for part in m.path]
-
-
-def _lasting(value: Any) -> Any:
-    """An attribute's value, unless it is a placeholder or a container that other code may fill in."""
-    options = [option for _, option in alternatives(value)]
-    if isinstance(value, Tensor):
-        return value.fresh()
-    if any(
-        option is ABSENT or isinstance(option, Box) or (isinstance(option, Tensor) and option.values)
-        for option in options
-    ):
-        return None
-    if not isinstance(value, Choice) and (value is None or (isinstance(value, int | float | str) and not value)):
-        return None
-    return value

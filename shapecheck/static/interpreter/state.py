@@ -86,7 +86,7 @@ class State:
             return False if False in parts else None if None in parts else True
         if op == "branch" and depth and (truth := self.decide(args[0], depth - 1)) is not None:
             return self.decide(args[1 if truth else 2], depth - 1)
-        if op == "zero" and (pair := _fixed(condition)) and pair[0] in self.known:
+        if op == "zero" and (pair := t.fixed_by(condition)) and pair[0] in self.known:
             return bool(self.known[pair[0]] == pair[1])
         return None
 
@@ -106,7 +106,7 @@ class State:
                     self.learn(t.negate(still_open[0]))
                     known = self.known
             known[atom] = not negative
-            if not negative and atom.op == "zero" and (pair := _fixed(atom)):
+            if not negative and atom.op == "zero" and (pair := t.fixed_by(atom)):
                 known[pair[0]] = pair[1]
             self.open = None, set()
 
@@ -244,14 +244,6 @@ class State:
         finally:
             self.rewind(mark)
             del self.assumed[assumed:]
-
-
-def _fixed(zero: Term) -> tuple[Term, int] | None:
-    """The term and the number, if the condition says that one equals the other."""
-    inner = zero.args[0]
-    if inner.op != "sum":
-        return inner, 0
-    return (inner.args[2], -inner.args[0]) if len(inner.args) == 3 and inner.args[1] == 1 else None
 
 
 def _either(paths: list[tuple[Term, ...]]) -> Bool:

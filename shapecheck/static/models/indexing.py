@@ -66,6 +66,7 @@ def _index(m: Machine, x: Tensor, items: list[Any]) -> Any:
         new: list[t.Int] = [1]
         steps: list[t.Int] = [1]
         if isinstance(item, Slice):
+            _check_unit(m, x, g.size(shape, axis), item.start)
             start, count, step = span(m, g.size(shape, axis), item, is_rows=t.same(axis, 0))
             if step < 0 and x.library == "torch":
                 raise Unmodelled
@@ -95,6 +96,15 @@ def _index(m: Machine, x: Tensor, items: list[Any]) -> Any:
     in_order = len(items) == 1 and not (isinstance(items[0], Slice) and items[0].step is not None)
     library = x.library or (None if len(items) == 1 else "torch")
     return g.restrided(x, shape, strides, in_order, values=kept, epoch=m.epoch(x), library=library)
+
+
+def _check_unit(m: Machine, x: Tensor, length: t.Int, start: Any) -> None:
+    """An axis with an entry for each request, cut at a place that counts tokens."""
+    if t.is_int(start) and any("offsets" in symbol.tags for symbol in t.symbols(start)):
+        own = t.symbols(length)
+        if own and all("requests" in symbol.tags for symbol in own):
+            text = "{input} has an entry for each request, but is cut at the token offset {start}"
+            m.check(t.at_most(start, length), rules.UNIT, text, input=x, start=start)
 
 
 def _width(m: Machine, item: Any) -> int:

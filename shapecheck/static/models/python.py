@@ -8,6 +8,7 @@ from shapecheck.static.interpreter import containers, objects, operators
 from shapecheck.static.interpreter.definitions import Class, Partial
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.models import rules
 from shapecheck.static.models.registry import F, function
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
@@ -108,13 +109,20 @@ builtin("bool")(lambda m, value: m.truth(value))
 builtin("abs")(lambda m, value: t.larger(value, -value) if t.is_int(value) else m.opaque(value))
 builtin("divmod")(lambda m, a, b: (operators.binary(m, "floordiv", a, b), operators.binary(m, "mod", a, b)))
 builtin("slice")(lambda m, a, *rest: containers.Slice(*([a, *rest, None][:3] if rest else [None, a, None])))
-function(*[f"math.{name}" for name in ("sqrt", "exp", "pow", "log", "log2", "log10", "tanh")])(
+function(*[f"math.{name}" for name in ("sqrt", "exp", "pow", "tanh")])(
     lambda m, *values: m.opaque(*values, kind="float")
 )
 function("math.prod")(lambda m, values: t.product(map(m.integer, m.items(values))))
 function("typing.cast")(lambda m, kind, value: value)
 function("functools.partial")(lambda m, callee, *args, **kwargs: Partial(callee, args, kwargs))
 function("itertools.accumulate")(lambda m, values: sequences.running_sum(m.sequence(values)))
+
+
+@function("math.log", "math.log2", "math.log10")
+def logarithm(m: Machine, value: Any, base: Any = None) -> Any:
+    if t.is_int(value):
+        m.check(t.below(0, value), rules.DOMAIN, "{x} has no logarithm", x=value)
+    return m.opaque(value, kind="float")
 
 
 @builtin("float")
@@ -124,7 +132,11 @@ def to_float(m: Machine, value: Any) -> Any:
             return float(value)
         except (ValueError, OverflowError):
             raise Dead from None
-    return value if isinstance(value, Opaque) and value.kind is None else m.opaque(value, kind="float")
+    result = m.opaque(value, kind="float")
+    if isinstance(value, Opaque) and value.kind in (None, "float"):
+        result.number = value.number
+    result.never_none = True
+    return result
 
 
 def _register_extreme(name: str, largest: bool) -> None:

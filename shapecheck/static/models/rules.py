@@ -13,6 +13,8 @@ SPLIT = Rule("split-mismatch", "", hint="the sizes must add up to the axis")
 PRODUCT = Rule("contraction-mismatch", "", hint="transpose or regroup one side so that the summed axes agree")
 DTYPES = Rule("operand-dtypes", "", hint="cast one side")
 SIZE = Rule("negative-size", "", hint="clamp the size at 0")
+DOMAIN = Rule("logarithm-domain", "", hint="clamp the value at 1 first")
+UNIT = Rule("token-offset-as-request", "", "warning", hint="cut per-request tensors at a count of requests")
 QUADRATIC = Rule(
     "quadratic-allocation",
     "",

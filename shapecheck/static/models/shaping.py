@@ -309,7 +309,18 @@ def _flat(m: Machine, value: Any) -> Tensor:
 
 def _pieces(m: Machine, x: Tensor, axis: Int, sizes: list[Int]) -> tuple[Tensor, ...]:
     shape, strides = g.shape_of(m, x), g.strides_of(m, x)
-    return tuple(g.restrided(x, g.spliced(shape, axis, 1, [size]), strides, t.same(axis, 0)) for size in sizes)
+    pieces = [g.restrided(x, g.spliced(shape, axis, 1, [size]), strides, t.same(axis, 0)) for size in sizes]
+    leading = shape[:axis] if isinstance(shape, tuple) and isinstance(axis, int) else ()
+    if len(sizes) > 1 and not all(t.same(size, 1) for size in leading) and not any(t.same(size, 0) for size in sizes):
+        return tuple(map(_with_gaps, pieces))
+    return tuple(pieces)
+
+
+def _with_gaps(piece: Tensor) -> Tensor:
+    """A piece of an inner axis is contiguous only if it has a single row. Sizes that are unknown will not all be 1."""
+    if all(symbol.kind == "legal" and "model" not in symbol.tags for symbol in t.inputs(t.symbols(piece.contiguous))):
+        return piece
+    return piece.view(contiguous=t.flag("the split tensor has a single row", "legal"))
 
 
 def _even_pieces(m: Machine, x: Tensor, axis: Int, each: Int) -> Any:

@@ -114,6 +114,19 @@ def with_facts(conditions: Sequence[Bool], mentioned: Sequence[Any], exact: bool
     return _with_sizes([*conditions, *facts], mentioned)
 
 
+def _with_model_sizes(full: list[Bool], conditions: Sequence[Bool]) -> list[Bool]:
+    """Where the conditions fix a size of the model, products with it become linear."""
+    fixed = {c: pair for c in conditions if type(c) is Term and c.op == "zero" and (pair := t.fixed_by(c))}
+    sizes = {size: value for size, value in fixed.values() if size.op == "var" and "model" in t.symbol_of(size).tags}
+    if not sizes:
+        return full
+    key = frozenset(sizes.items())
+    return [
+        c if type(c) is not Term or c.is_linear else t.memo((key, c), functools.partial(t.substitute, c, sizes))
+        for c in full
+    ]
+
+
 def _instance(guard: Bool, length: Int, body: Bool, index: Int) -> Bool:
     return t.implies(t.all_of(guard, t.at_most(0, index), t.below(index, length)), t.at_index(body, index))
 
@@ -182,7 +195,7 @@ class Solver:
         key = (frozenset(conditions), tuple(mentioned), exact, short, values, true_to_products)
         if key not in self._answers:
             self.asked += 1
-            full = with_facts(conditions, mentioned, exact, short)
+            full = _with_model_sizes(with_facts(conditions, mentioned, exact, short), conditions)
             is_linear = all(
                 term.is_linear if true_to_products else not term.multiplies_legal
                 for term in full

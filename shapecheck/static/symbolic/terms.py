@@ -31,6 +31,9 @@ class Symbol:
         self.in_graph: list[Bool] = []
         self.tags: set[str] = set()
 
+    def __repr__(self) -> str:
+        return self.name
+
 
 class Term:
     __slots__ = ("args", "has_branch", "id", "is_bool", "is_linear", "leaves", "multiplies_legal", "op", "symbols")
@@ -55,7 +58,7 @@ class Term:
         if name == "multiplies_legal":
             multiplies = op == "product" or (op == "div" and type(self.args[1]) is Term)
             found = not self.is_linear and (
-                (multiplies and all(symbol.kind != "unknown" for symbol in self.symbols))
+                (multiplies and all(s.kind != "unknown" and "model" not in s.tags for s in self.symbols))
                 or any(part.multiplies_legal for part in parts)
             )
         elif name in ("symbols", "leaves"):
@@ -298,6 +301,14 @@ def _is_zero(difference: Int) -> Bool:
         return any_of(equal(_without(parts, atoms, divisor), 0), *[equal(atom, 0) for atom in atoms])
     sign = -1 if difference.op == "sum" and difference.args[1] < 0 else 1
     return _make("zero", (_without(parts, [], sign * divisor),), True)
+
+
+def fixed_by(zero: Term) -> tuple[Term, int] | None:
+    """The term and the number, if the condition says that one equals the other."""
+    inner = zero.args[0]
+    if inner.op != "sum":
+        return inner, 0
+    return (inner.args[2], -inner.args[0]) if len(inner.args) == 3 and inner.args[1] == 1 else None
 
 
 def at_most(a: Int, b: Int) -> Bool:

@@ -37,6 +37,7 @@ def terms_of(value: Any, depth: int = 3) -> tuple[list[Any], list[Bool]]:
         found, wishes = [value.length, *map(value.at, range(_MAX_RANK))], [t.at_most(value.length, _MAX_RANK)]
     elif isinstance(value, Tensor):
         inner = [value.shape, value.dtype, value.device, value.contiguous]
+        wishes = [t.at_most(1, size) for size in value.shape] if isinstance(value.shape, tuple) else []
         inner += (
             [value.values]
             if geometry.category(value.dtype) != "float" and value.values and t.same(value.rank, 1)
@@ -90,13 +91,16 @@ class Concretiser:
 
     def _tensor(self, x: Tensor) -> Any:
         shape = [max(size, 0) for size in self(x.shape)[:8]]
-        if x.library is None and x.values is not None and len(shape) <= 1 and not t.same(x.rank, 1):
+        may_be_list = x.library is None and "is_array" not in x.notes
+        if may_be_list and x.values is not None and len(shape) <= 1 and not t.same(x.rank, 1):
             return list(self(x.values))
         dtype, values = self._dtype(x.dtype), None
         if x.values is not None and len(shape) <= 1 and "int" in dtype and (not shape or shape[0] <= MAX_ITEMS):
             values = list(self(x.values)) if shape else self(x.values.at(0))
         strides = self(x.strides) if x.strides else None
         if strides is None and not self(x.contiguous):
+            shape = [max(size, 1) for size in shape]
+            shape[:1] = [2] if shape and max(shape) == 1 else shape[:1]
             strides = tuple(2 * stride for stride in Described(shape, dtype).stride())
         result = _WithValues(
             shape, dtype, values, strides, "cpu" if self(x.device) == "cpu" else None, x.library or "torch"

@@ -62,12 +62,13 @@ def example_of(solver: Solver, obligation: Obligation, failure: Failure) -> Mode
     is_linear = not isinstance(failure.conditions[0], Term) or failure.conditions[0].is_linear
     for forced in ([], failure.fallback):
         chosen = _Wishes(solver, [*failure.conditions, *forced], mentioned, not is_linear)
+        chosen.grant([wish for leaf in legal if "model" in t.symbol_of(leaf).tags for wish in t.symbol_of(leaf).usual])
         chosen.grant(wishes)
         for symbol in reversed([symbol for symbol in found if "setting" in symbol.tags]):
             chosen.grant(symbol.preferred)
         chosen.grant([wish for symbol in found for wish in symbol.preferred])
         for bound in (SHORT - 1, 8, 1024):
-            chosen.grant(_small(legal, bound))
+            chosen.grant(_small([leaf for leaf in legal if "model" not in t.symbol_of(leaf).tags], bound))
         chosen.grant([t.at_most(1, leaf) for leaf in own])
         chosen.grant([t.at_most(1, size) for size in sizes_in(leaves)])
         chosen.grant(others)

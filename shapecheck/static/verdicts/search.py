@@ -149,6 +149,19 @@ class Search:
     def everything(self) -> list[Bool]:
         return [*self.obligation.path, *_premises(self.obligation), *self._given]
 
+    @functools.cached_property
+    def _tied(self) -> dict[Term, Any]:
+        """Unknown sizes that the call's other rules equate with known ones. A test of one is a test of the other."""
+        tied: dict[Term, Any] = {}
+        for other in self.obligation.siblings:
+            holds = other.condition
+            if other is not self.obligation and other.guard is True and isinstance(holds, Term) and holds.op == "zero":
+                unknown = [leaf for leaf in holds.leaves if t.symbol_of(leaf).kind == "unknown"]
+                sign = t.polynomial(holds.args[0]).get((unknown[0],)) if len(unknown) == 1 else None
+                if sign in (1, -1) and "size" in t.symbol_of(unknown[0]).tags:
+                    tied.setdefault(unknown[0], unknown[0] - holds.args[0] * sign)
+        return tied
+
     def is_proved(self) -> bool:
         if self.goal is True:
             return not self.solver.possible(self.everything)
@@ -259,7 +272,8 @@ class Search:
         amounts = [symbol for symbol in ours if not symbol.is_bool]
         if not self.obligation.is_relation and amounts and all("setting" in symbol.tags for symbol in amounts):
             return None  # Each setting is valid by itself.
-        path = [_surely(part, ours) for part in (*self.obligation.path, *choices)]
+        path = [t.substitute(taking(part, choices), self._tied) for part in self.obligation.path]
+        path = [_surely(part, ours) for part in (*path, *choices)]
         conditions = [goal, *self.context, *choices, *path]
         conditions += self._usual(conditions)
 

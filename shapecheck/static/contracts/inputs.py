@@ -1,0 +1,191 @@
+"""Makes the symbolic inputs that a convention asks for."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shapecheck.core.conventions import Convention
+from shapecheck.static.contracts import conventions, neighbours
+from shapecheck.static.contracts.conventions import Entry
+from shapecheck.static.interpreter import calls
+from shapecheck.static.interpreter.definitions import Function
+from shapecheck.static.interpreter.machine import Machine
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.terms import INDEX
+from shapecheck.static.symbolic.values import ABSENT, Choice, Opaque, Tensor, merge, one_of, unknown_tensor
+
+
+class Inputs:
+    """Implements `core.conventions.Inputs` for one method of one class."""
+
+    def __init__(self, m: Machine, entry: Entry) -> None:
+        self.m, self.entry = m, entry
+        self._sizes: dict[str, t.Term] = {}
+
+    def size(self, name: str, *usual: int) -> Any:
+        if name not in self._sizes:
+            self._sizes[name] = size = t.variable(name, "legal", 1)
+            t.symbol_of(size).tags.add("model")
+            t.symbol_of(size).usual.append(t.any_of(*[t.equal(size, value) for value in usual]))
+        return self._sizes[name]
+
+    def amount(self, name: str, low: Any) -> Any:
+        amount = t.variable(name)
+        t.symbol_of(amount).facts.append(t.at_most(low, amount))
+        return amount
+
+    def either(self, name: str, yes: Any, no: Any) -> Any:
+        flag = t.flag(name, "legal")
+        return flag if (yes, no) == (True, False) else merge(flag, yes, no, True)
+
+    def dtype(self, name: str, *options: str) -> Any:
+        return one_of(name, options) if options else Opaque(name, kind="dtype")
+
+    def array(self, shape: Sequence[Any], dtype: Any, contiguous: bool | None = None) -> Any:
+        def make(sizes: Any) -> Any:
+            if not isinstance(sizes, tuple) or not all(map(t.is_int, sizes)):
+                return unknown_tensor("a tensor")
+            return Tensor(sizes, dtype, "accelerator", t.flag("contiguous") if contiguous is None else contiguous)
+
+        return self.m.pure(shape if isinstance(shape, Choice) else tuple(shape), make)
+
+    def divides(self, divisor: Any, multiple: Any) -> None:
+        self.m.assume(fact := t.equal(t.remainder(multiple, divisor), 0))
+        self.m.learn(fact)
+
+    def at_most(self, values: Any, bound: Any) -> None:
+        if isinstance(values, Seq):
+            self.m.assume(sequences.each(values.length, t.at_most(values.item, bound)))
+        else:
+            self.m.assume(t.at_most(values, bound))
+
+    def split_point(self, name: str, offsets: Any, span: Any) -> tuple[Any, Any]:
+        def make(is_single: bool) -> tuple[Any, Any]:
+            count = t.variable(name, "legal", 0)
+            symbol, tokens, each = t.symbol_of(count), offsets.at(count), 1 if is_single else 2
+            symbol.facts.append(t.below(count, offsets.length))
+            symbol.tags.add("requests")
+            leading = [t.implies(t.at_most(n, count), t.equal(offsets.at(n), n * each)) for n in range(sequences.SHORT)]
+            longer = t.implies(t.below(count + 1, offsets.length), t.below(tokens + each, offsets.at(count + 1)))
+            symbol.usual += [*leading, longer]
+            if is_single:
+                symbol.facts.append(t.equal(tokens, count))
+            return count, count if is_single else tokens
+
+        def point(option: Any) -> Any:
+            return t.memo((name, offsets, is_single := t.same(option, 1)), lambda: make(is_single))
+
+        found: tuple[Any, Any] = self.m.pure(span, point)
+        return found
+
+    def answers(self, name: str, result: Callable[..., Any]) -> None:
+        self.m.answers[name] = result
+
+    def has_base(self, *endings: str) -> bool:
+        return self.entry.cls is not None and conventions.has_base(self.m, self.entry.cls, endings)
+
+    def from_sibling(self, ending: str, member: str, *arguments: Any) -> Any:
+        m, cls = self.m, self.entry.cls
+
+        def fits(other: Any) -> bool:
+            return conventions.has_base(m, other, (ending,))
+
+        sibling = cls and neighbours.beside(m, cls, [ending], fits, {cls.node.name})
+        found = m.world.class_member(sibling, member) if sibling else ABSENT
+        if not isinstance(found, Function):
+            return None if found is ABSENT else found
+        mark = m.mark()
+        with contextlib.suppress(Dead), m.changed(silent=True, makes_paths=False):
+            result = calls.call(m, found, [sibling] * ("classmethod" in found.decorators) + list(arguments), {})
+            return result if isinstance(result, tuple | Choice) else None
+        m.rewind(mark)
+        return None
+
+    def count(self, name: str, low: int, usual: int, example: int | None = None, tokens: bool = False) -> Any:
+        count = t.variable(name, "legal", low)
+        symbol = t.symbol_of(count)
+        symbol.usual.append(t.at_most(count, usual))
+        symbol.preferred += [t.equal(count, example)] if example is not None else []
+        symbol.tags.update(["tokens"] * tokens)
+        return count
+
+    def padded(self, name: str, count: Any) -> Any:
+        rows = t.variable(name, "legal")
+        symbol = t.symbol_of(rows)
+        symbol.facts.append(t.at_most(count, rows))
+        symbol.usual.append(t.at_most(rows, count + 64))
+        symbol.preferred.append(t.equal(rows, t.divide(count + 7, 8) * 8))
+        symbol.tags.add("tokens")
+        symbol.in_graph.append(t.equal(rows, count))
+        return rows
+
+    def offsets(self, name: str, requests: Any, total: Any) -> Any:
+        values = sequences.unknown(name, requests + 1, "legal")
+        [symbol] = t.symbols(values.item) - INDEX.symbols
+        symbol.tags.add("offsets")
+        t.symbol_of(requests).tags.add("requests")
+        symbol.facts += [t.equal(values.at(0), 0), t.equal(values.at(requests), total), t.at_most(requests, total)]
+        symbol.every.append((True, requests, t.below(values.item, values.at(INDEX + 1))))
+        symbol.every.append(
+            (True, requests + 1, t.all_of(t.at_most(INDEX, values.item), t.at_most(values.item, total)))
+        )
+        return values
+
+    def lengths(self, name: str, offsets: Any, usual: int, block: int) -> Any:
+        spans = self.differences(offsets)
+        values = sequences.unknown(name, spans.length, "legal", low=1)
+        [symbol] = t.symbols(values.item) - INDEX.symbols
+        symbol.every.append((True, spans.length, t.at_most(spans.item, values.item)))
+        symbol.usual += [t.at_most(values.at(index), usual) for index in range(sequences.SHORT)]
+        cached = [values.at(index) - spans.at(index) for index in range(sequences.SHORT)]
+        symbol.usual += [t.equal(t.remainder(count, block), 0) for count in cached]
+        return values
+
+    def differences(self, offsets: Any) -> Any:
+        return Seq(offsets.length - 1, offsets.at(INDEX + 1) - offsets.item)
+
+    def largest(self, values: Any) -> Any:
+        return sequences.extreme(values, largest=True)
+
+    def vector(self, values: Any, dtype: str, device: str) -> Any:
+        return Tensor((values.length,), dtype, device, True, values=values)
+
+    def rows(self, name: str, count: Any) -> Any:
+        tensor = unknown_tensor(name)
+        assert isinstance(tensor.shape, Seq)
+        t.symbol_of(tensor.shape.length).facts.append(t.at_most(1, tensor.shape.length))  # type: ignore[arg-type]
+        return tensor.fresh(shape=Seq(tensor.rank, t.pick(t.equal(INDEX, 0), count, tensor.shape.item)))
+
+    def in_state(self, name: str, left: Any, right: Any) -> None:
+        self.m.states[name] = t.equal(left, right)
+
+    def record(self, name: str, **fields: Any) -> Any:
+        record = Opaque(name, kind="other")
+        record.never_none = record.is_input = True
+        record.children.update(fields)
+        return record
+
+    def produced_by(self, convention: Convention, given: Mapping[str, Any], parameter: str) -> Any:
+        m, cls = self.m, self.entry.cls
+
+        def fits(other: Any) -> bool:
+            return any(entry.convention is convention for entry in conventions.entries_of(m, other))
+
+        builder = cls and neighbours.beside(
+            m, cls, convention.classes, fits, neighbours.annotated_names(self.entry, parameter)
+        )
+        if builder is None:
+            return None
+        method, mark = m.world.class_member(builder, convention.method), m.mark()
+        # The builder's own calls are checked where it is an entry point, but plans must be made.
+        obligations = len(m.records.obligations)
+        # Its branches on configuration make no paths: which of them go with this class is decided elsewhere.
+        with contextlib.suppress(Dead), m.changed(makes_paths=False):
+            result = calls.run(m, method, conventions.arguments(m, Entry(convention, builder, method), given))
+            del m.records.obligations[obligations:]
+            return result
+        m.rewind(mark)
+        return None
