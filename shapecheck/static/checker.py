@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # Syntax trees take some forty times their source. Past this much source they are dropped, and read again if needed.
 _SOURCE_KEPT = 3 * 2**20
+_OBJECTS_KEPT = 500_000
 
 
 class Checker:
@@ -72,7 +73,8 @@ class Checker:
         from shapecheck.static.interpreter.world import World
 
         reach = self.prepare()
-        gc.collect(0)  # Syntax trees make full collections slow, so only each file's own garbage is collected.
+        if gc.get_count()[0] > _OBJECTS_KEPT:
+            gc.collect(0)  # Syntax trees make full collections slow, so only recent garbage is collected.
         if self.index.parsed_bytes() > _SOURCE_KEPT:
             self.index.drop_trees()
             gc.collect()

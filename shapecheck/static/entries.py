@@ -23,8 +23,7 @@ from shapecheck.static.verdicts.judge import Judge
 from shapecheck.static.verdicts.results import UNDECIDED, Results
 
 # The steps for a function that only calls others which have checks. Those get a run of their own if it ends early.
-DISTANT_BUDGET = 2500
-ALONE_HELPER_BUDGET = 40
+DISTANT_BUDGET = 2000
 _REPLACING = frozenset({"patch", "object", "multiple", "Mock", "MagicMock", "setattr", "setitem"})
 
 
@@ -126,9 +125,8 @@ class FileCheck:
         """`alone` looks at its plain operations, and follows only the smallest of its calls."""
 
         def start(m: Machine) -> None:
-            m.helper_budget = ALONE_HELPER_BUDGET if alone else m.helper_budget
             if self.world.reach.direct(self.source).isdisjoint(summary_of(function.node).names):
-                m.limit = DISTANT_BUDGET
+                m.limit, m.helper_budget = DISTANT_BUDGET, DISTANT_BUDGET // (50 if alone else 8)
             calls.run(m, function, self._arguments(m, function))
 
         self.started.add(function.node)

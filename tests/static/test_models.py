@@ -76,7 +76,7 @@ class Interpreted:
     def __init__(self, project, given, symbolic):
         terms.reset()
         checker = Checker([project.write("m.py", "import torch, numpy as np, torch.nn.functional as F")])
-        world = World(checker.index, checker.reach, checker.settings, [])
+        world = World(checker.index, checker.prepare(), checker.settings, [])
         self.m = m = Machine(world)
         m.strict, m.scope = True, Frame(world.top_level(checker.sources[0]), m.mark())
         m.frames.append(m.scope)

@@ -182,6 +182,8 @@ def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
         or (not m.silent and m.world.reach.leads_to_check(function.source, function.node))
     ):
         return run(m, function, bound)
+    if m.world.too_costly.get(function.node, -1) >= m.helper_budget:
+        raise Unmodelled
     mark, outer_limit, assumed = m.mark(), m.limit, len(m.assumed)
     try:
         with m.changed(limit=min(outer_limit, m.steps + m.helper_budget)):
@@ -189,6 +191,7 @@ def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
     except Exhausted:
         if m.steps > outer_limit:
             raise
+    m.world.too_costly[function.node] = m.helper_budget
     m.rewind(mark)
     del m.assumed[assumed:]
     raise Unmodelled

@@ -33,7 +33,8 @@ def _initial_fields(
 ) -> tuple[dict[str, Any], list[Any]]:
     m = Machine(outer.world)
     # A constructor branches on configuration, whose combinations engines restrict elsewhere.
-    m.silent, m.limit, m.makes_paths, m.known = True, 6000, False, outer.known
+    m.silent, m.limit, m.makes_paths, m.known = True, 8000, False, outer.known
+    m.helper_budget = min(outer.helper_budget, 200)
     init = m.world.class_member(cls, "__init__")
     instance = Opaque("self", cls=cls)
     instance.never_none = instance.is_input = True

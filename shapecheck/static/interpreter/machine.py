@@ -19,9 +19,9 @@ from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Opaque, Ratio
 if TYPE_CHECKING:
     from shapecheck.static.interpreter.world import World
 
-ENTRY_BUDGET = 100_000
+ENTRY_BUDGET = 150_000
 # The steps that a function without any check in it may take, before its result is given up as opaque.
-HELPER_BUDGET = 1500
+HELPER_BUDGET = 2000
 GRAPH: Any = ("graph", "@capturing")
 
 
@@ -45,7 +45,7 @@ class Machine(State):
         self.world = world
         self.records = Records()
         self.frames: list[Frame] = []
-        self.steps, self.limit, self._made = 0, ENTRY_BUDGET, t.made()
+        self.limit, self._made = ENTRY_BUDGET, t.made()
         self.helper_budget = HELPER_BUDGET
         self.silent = self.strict = self.in_graph = self.calling = self.on_trial = False
         self.memory_budget = world.settings.memory_budget

@@ -43,6 +43,7 @@ class State:
         self.open: tuple[object, set[Term]] = None, set()
         self.assumed: list[Assumption] = []
         self.makes_paths = True
+        self.steps = 0
         self.in_contract: int | None = None
 
     def get(self, key: Key) -> Any:
@@ -61,12 +62,17 @@ class State:
             value = value.args[1 if truth else 2]
         return value
 
-    def decide(self, condition: Bool, depth: int = 6) -> bool | None:
+    def decide(self, condition: Bool, depth: int = 4) -> bool | None:
         """What the path says about a condition, as far as that shows without a solver."""
         if isinstance(condition, bool):
             return condition
+        if condition.op == "not":
+            truth = self.decide(condition.args[0], depth)
+            return None if truth is None else not truth
         if condition in self.known:
             return bool(self.known[condition])
+        if condition.op in ("var", "nonpositive"):
+            return None
         if self.open[0] is not self.known:
             self.open = self.known, set()
         if condition in self.open[1]:
@@ -78,12 +84,13 @@ class State:
 
     def _derive(self, condition: Term, depth: int) -> bool | None:
         op, args = condition.op, condition.args
-        if op == "not":
-            inner = self.decide(args[0], depth)
-            return None if inner is None else not inner
         if op == "and" and depth:
-            parts = [self.decide(part, depth - 1) for part in args]
-            return False if False in parts else None if None in parts else True
+            truth: bool | None = True
+            for part in args:
+                if (own := self.decide(part, depth - 1)) is False:
+                    return False
+                truth = truth and own
+            return truth
         if op == "branch" and depth and (truth := self.decide(args[0], depth - 1)) is not None:
             return self.decide(args[1 if truth else 2], depth - 1)
         if op == "zero" and (pair := t.fixed_by(condition)) and pair[0] in self.known:
@@ -174,6 +181,7 @@ class State:
         if (truth := self.decide(condition)) is not None:
             return yes() if truth else no()
         mark, exits = self.mark(), []
+        self.steps += 4
         for side, run in ((condition, yes), (t.negate(condition), no)):
             try:
                 self.enter(side)

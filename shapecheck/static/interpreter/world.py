@@ -39,6 +39,7 @@ class World:
         self.index, self.reach, self.settings = index, reach, settings
         self.shared: dict[Key, Any] = {}
         self.values: dict[Any, Any] = {}
+        self.too_costly: dict[ast.AST, int] = {}  # The budget of steps that a helper has overrun.
         self.own_contracts: dict[str, list[Function]] = {}
         for source in contract_sources:
             self._read_contracts(source)

@@ -125,9 +125,10 @@ def made() -> int:
 
 
 def memo(key: Any, make: Callable[[], Any]) -> Any:
-    if key not in _table.memo:
-        _table.memo[key] = make()
-    return _table.memo[key]
+    found = _table.memo.get(key, _table)
+    if found is _table:
+        found = _table.memo[key] = make()
+    return found
 
 
 def _make(op: str, args: tuple[Any, ...], is_bool: bool = False) -> Term:
@@ -218,6 +219,15 @@ def _from(parts: _Polynomial) -> Int:
 def add(a: Int, b: Int, times: int = 1) -> Int:
     if isinstance(a, int) and isinstance(b, int):
         return a + times * b
+    if type(b) is int and b == 0:
+        return a
+    found: Int | None = _table.memo.get(key := ("+", a, b, times))
+    if found is None:
+        found = _table.memo[key] = _added(a, b, times)
+    return found
+
+
+def _added(a: Int, b: Int, times: int) -> Int:
     parts = polynomial(a)
     for factors, coefficient in polynomial(b).items():
         parts[factors] = parts.get(factors, 0) + times * coefficient
