@@ -1,19 +1,12 @@
 """`shapecheck check` on the founding bugs' own source, before and after each fix.
 
-python benchmarks/founding.py VLLM_ASCEND VLLM_GAUDI VLLM [--skip-package]
+python benchmarks/founding.py VLLM_ASCEND VLLM_GAUDI VLLM
 """
 
 import argparse
-import json
-import os
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
 from typing import NamedTuple
 
-PACKAGE_COMMIT = "182b75ea84"
+from trees import check_at
 
 
 class Bug(NamedTuple):
@@ -83,30 +76,6 @@ BUGS = [
 ]
 
 
-def check(clone, commit, target):
-    """The report on a file or package as it was at a commit, and the seconds that the command took."""
-    with tempfile.TemporaryDirectory() as folder:
-        package = target.partition("/")[0]
-        archive = subprocess.run(["git", "-C", clone, "archive", commit, f"{package}/*.py"], capture_output=True)
-        if archive.returncode:
-            give_up(f"{clone}: cannot extract {package} at {commit}", archive.stderr.decode(errors="replace"))
-        subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-        Path(folder, "pyproject.toml").touch()  # Keeps out the settings of any folder above.
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("SHAPECHECK")}
-        command = [sys.executable, "-m", "shapecheck", "check", "--format", "json", target]
-        start = time.perf_counter()
-        done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        seconds = time.perf_counter() - start
-    if done.returncode not in (0, 1) or not done.stdout:
-        give_up(f"{target} at {commit} was not fully checked", done.stderr)
-    return json.loads(done.stdout), seconds
-
-
-def give_up(what, why):
-    print(f"{what}\n{why.strip()}", file=sys.stderr)
-    raise SystemExit(2)
-
-
 def is_the_bug(finding, bug):
     functions = [step["function"] for step in (finding, *finding["trace"])]
     return (finding["rule"], finding["level"]) == (bug.rule, bug.level) and bug.function in functions
@@ -114,8 +83,8 @@ def is_the_bug(finding, bug):
 
 def measure(bug, clone):
     """Prints the bug's row, and tells whether both commits are as expected."""
-    before, seconds_before = check(clone, f"{bug.fix}^", bug.file)
-    after, seconds_after = check(clone, bug.fix, bug.file)
+    before, seconds_before = check_at(clone, f"{bug.fix}^", bug.file)
+    after, seconds_after = check_at(clone, bug.fix, bug.file)
     found = any(is_the_bug(finding, bug) for finding in before["findings"])
     stays = any(is_the_bug(finding, bug) for finding in after["findings"])
     at_fix = ("still reported" if stays else "gone") + ("" if stays == bug.stays else " (NOT AS EXPECTED)")
@@ -127,28 +96,15 @@ def measure(bug, clone):
     return found and stays == bug.stays
 
 
-def measure_package(clone):
-    report, seconds = check(clone, PACKAGE_COMMIT, "vllm_ascend")
-    errors = [finding for finding in report["findings"] if finding["level"] == "error"]
-    print(f"\nvllm_ascend at {PACKAGE_COMMIT}, in {seconds:.0f} s:")
-    for error in errors:
-        print(f"{error['path']}:{error['line']}: error[{error['rule']}]: {error['message']}")
-    counts = {"errors": len(errors), "warnings": len(report["findings"]) - len(errors), **report["summary"]}
-    print(", ".join(f"{name} {count}" for name, count in counts.items()))
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("vllm_ascend", help="a clone of vllm-project/vllm-ascend")
     parser.add_argument("vllm_gaudi", help="a clone of vllm-project/vllm-gaudi")
     parser.add_argument("vllm", help="a clone of vllm-project/vllm or HabanaAI/vllm-fork")
-    parser.add_argument("--skip-package", action="store_true", help="do not check the whole of vllm_ascend")
     arguments = parser.parse_args()
     print("| Bug | Finding | In | Before the fix | At the fix | Seconds |\n|---|---|---|---|---|--:|")
     passed = sum(measure(bug, getattr(arguments, bug.clone)) for bug in BUGS)
     print(f"\n{passed} of {len(BUGS)}", flush=True)
-    if not arguments.skip_package:
-        measure_package(arguments.vllm_ascend)
     raise SystemExit(passed < len(BUGS))
 
 

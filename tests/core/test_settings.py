@@ -51,7 +51,7 @@ def test_the_environment_overrides_the_file_which_is_read_once(project, monkeypa
         ("mode = true", "not one of raise, warn, off"),
         ('values = "device"', "not one of host, all"),
         ('ignore = "a"', "list of names"),
-        ("cases = 3", "path of a folder"),
+        ("cases = 3", "expected a path"),
         ('memory-budget = "big"', "not a size"),
         ('versions = "0.8.5"', "expected a table"),
         ("versions = {vllm = 0.8}", "in quotes"),

@@ -75,10 +75,10 @@ class Interpreted:
 
     def __init__(self, project, given, symbolic):
         terms.reset()
-        checker = Checker([project.write("m.py", "import torch, numpy as np, torch.nn.functional as F")])
+        checker = Checker([file := project.write("m.py", "import torch, numpy as np, torch.nn.functional as F")])
         world = World(checker.index, checker.prepare(), checker.settings, [])
         self.m = m = Machine(world)
-        m.strict, m.scope = True, Frame(world.top_level(checker.sources[0]), m.mark())
+        m.strict, m.scope = True, Frame(world.top_level(checker.index.source(file)), m.mark())
         m.frames.append(m.scope)
         self.pins = [terms.equal(default_float().number, terms.code_of("float32"))]
         for name, value in given.items():
@@ -115,6 +115,8 @@ class Interpreted:
             value = value.yes if model.value(value.condition) else value.no
         if isinstance(value, Rows):
             value = tuple(value.at(index) for index in range(model.value(value.length)))
+        if isinstance(value, Tensor):
+            value = value.view(contiguous=True, epoch=value.epoch)  # A strided example may be given a longer axis.
         return "opaque" if value is Dead or isinstance(value, Opaque) else Concretiser(model)(value)
 
 

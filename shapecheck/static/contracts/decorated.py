@@ -18,6 +18,7 @@ from shapecheck.static.interpreter.definitions import Class, Function, name_of
 from shapecheck.static.interpreter.expressions import evaluate
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import Box, Opaque
 
@@ -136,10 +137,10 @@ def _assume_rules(
             for part in t.conjuncts(holds) if isinstance(holds, t.Term) else [holds]:
                 # A rule that is not understood may rule out any input that it mentions, as a branch on it would.
                 if any(symbol.kind == "unknown" and symbol.sources for symbol in t.inputs(t.symbols(part))):
-                    m.enter(t.without_branches(part))
+                    m.enter(rewriting.without_branches(part))
                 else:
                     m.assume(part)
-                    m.learn(t.without_branches(part))
+                    m.learn(rewriting.without_branches(part))
     m.frames[-1].node = node
 
 

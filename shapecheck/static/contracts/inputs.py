@@ -28,6 +28,7 @@ class Inputs:
     def size(self, name: str, *usual: int) -> Any:
         if name not in self._sizes:
             self._sizes[name] = size = t.variable(name, "legal", 1)
+            self.m.learn(t.all_of(t.below(0, size), t.negate(t.equal(size, 0))))
             t.symbol_of(size).tags.add("model")
             t.symbol_of(size).usual.append(t.any_of(*[t.equal(size, value) for value in usual]))
         return self._sizes[name]
@@ -93,8 +94,14 @@ class Inputs:
         def fits(other: Any) -> bool:
             return conventions.has_base(m, other, (ending,))
 
-        sibling = cls and neighbours.beside(m, cls, [ending], fits, {cls.node.name})
-        found = m.world.class_member(sibling, member) if sibling else ABSENT
+        siblings = (
+            [neighbours.beside(m, c, [ending], fits, {c.node.name}) for c in m.world.ancestry(cls)[0]] if cls else []
+        )
+        members = [m.world.class_member(other, member) for other in siblings if other]
+        # Code that a subclass inherits may serve its base's sibling only, so the two must agree.
+        sibling, found = next(filter(None, siblings), None), members[0] if members else ABSENT
+        if any(other is not found and other is not ABSENT for other in members):
+            return None
         if not isinstance(found, Function):
             return None if found is ABSENT else found
         mark = m.mark()

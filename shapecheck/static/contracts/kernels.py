@@ -19,7 +19,7 @@ from shapecheck.static.interpreter.expressions import evaluate
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.interpreter.statements import execute
-from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic.values import ABSENT, Opaque, Tensor, alternatives
 from shapecheck.static.verdicts.running import run_contract
 
@@ -100,7 +100,7 @@ def interpret(m: Machine, site: CallSite, function: Function, bound: dict[str, A
             )
         if "stop" in given and m.truth(evaluate(m, given["stop"])) is True:
             m.assume(holds)
-            m.learn(t.without_branches(holds))
+            m.learn(rewriting.without_branches(holds))
 
     with m.tentatively(), m.changed(in_contract=len(m.path), on_require=on_require, on_leave=site.unchecked):
         known = {parameter.arg for parameter in function.parameters}

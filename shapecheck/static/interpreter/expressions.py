@@ -9,7 +9,7 @@ from shapecheck.static.interpreter.containers import Slice, is_key
 from shapecheck.static.interpreter.definitions import Frame, Super, summary_of
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.records import Branch
-from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import rewriting, sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Bool, Term
@@ -39,7 +39,7 @@ def _junction(m: Machine, is_and: bool, parts: list[ast.expr]) -> Bool:
         return first
     go_on = first if is_and else t.negate(first)
     rest: list[Bool] = []
-    m.split(t.without_branches(go_on), lambda: rest.append(_junction(m, is_and, parts[1:])), lambda: None)
+    m.split(rewriting.without_branches(go_on), lambda: rest.append(_junction(m, is_and, parts[1:])), lambda: None)
     if not rest:
         return not is_and
     return rest[0] if m.decide(go_on) else t.all_of(first, rest[0]) if is_and else t.any_of(first, rest[0])
@@ -48,7 +48,7 @@ def _junction(m: Machine, is_and: bool, parts: list[ast.expr]) -> Bool:
 def fork(m: Machine, test: ast.expr, yes: Callable[[], Any], no: Callable[[], Any]) -> Any:
     truth = condition(m, test)
     if m.in_contract is None:
-        truth = t.without_branches(truth)
+        truth = rewriting.without_branches(truth)
         if type(truth) is Term and not m.silent:
             m.records.branches.append(Branch(truth, test, m.site(m.frames[-1], test), m.path))
     return m.split(truth, yes, no)
@@ -105,7 +105,7 @@ def _boolean(m: Machine, node: ast.BoolOp, first: int = 0) -> Any:
     if first == len(node.values) - 1:
         return value
     truth, is_and = m.truth(value), isinstance(node.op, ast.And)
-    go_on = t.without_branches(truth if is_and else t.negate(truth))
+    go_on = rewriting.without_branches(truth if is_and else t.negate(truth))
     return m.split(
         go_on, lambda: _boolean(m, node, first + 1), lambda: not is_and if t.is_bool(value) else m.settle(value)
     )
@@ -250,7 +250,7 @@ def _generalised(m: Machine, value: Any, length: Any, index: Term) -> Any:
         # What is unknown in one item is another unknown in the next.
         own = [s for s in t.symbols(item) if s.id > index.id and not _is_array(s, item)]
         if not own and not isinstance(value, Opaque):
-            return Seq(length, t.substitute(item, {index: t.INDEX}))
+            return Seq(length, rewriting.substitute(item, {index: t.INDEX}))
     result = m.opaque(value, kind="list")
     result.like = lambda: m.opaque().array.view(shape=(length,), values=None)
     return result

@@ -11,6 +11,7 @@ from shapecheck.static.interpreter.definitions import Frame, Loop
 from shapecheck.static.interpreter.expressions import condition, evaluate
 from shapecheck.static.interpreter.machine import Machine
 from shapecheck.static.interpreter.state import Dead, Key
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Rows, Tensor, mentioned, merge
 
@@ -130,7 +131,7 @@ def _for(m: Machine, node: ast.For | ast.AsyncFor, items: tuple[Any, ...] | Rows
 
 
 def while_loop(m: Machine, node: ast.While) -> None:
-    _summarise(m, node, lambda: m.enter(t.without_branches(condition(m, node.test))), [])
+    _summarise(m, node, lambda: m.enter(rewriting.without_branches(condition(m, node.test))), [])
 
 
 def _can_stop(
@@ -171,7 +172,7 @@ def _summarise(
         m.enter(m.unknown_flag(*sources, *inside, *used))
     if not _can_stop(node, ast.Break):
         if isinstance(node, ast.While):
-            m.enter(t.negate(t.without_branches(condition(m, node.test))))
+            m.enter(t.negate(rewriting.without_branches(condition(m, node.test))))
         execute(m, node.orelse)
     elif node.orelse:
         m.split(m.unknown_flag(*sources, *inside), lambda: execute(m, node.orelse), lambda: None)

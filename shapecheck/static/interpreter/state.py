@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Bool, Term
 from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Opaque, merge
@@ -123,7 +124,7 @@ class State:
             self.path += t.conjuncts(condition)
         self.learn(condition)
         if type(condition) is Term and condition.has_branch:
-            self.learn(t.without_branches(condition))
+            self.learn(rewriting.without_branches(condition))
 
     def assume(self, condition: Bool) -> None:
         if condition is False:

@@ -12,6 +12,7 @@ from shapecheck.static.interpreter.definitions import Class, Frame, name_of, sum
 from shapecheck.static.interpreter.expressions import condition, evaluate, fork
 from shapecheck.static.interpreter.machine import GRAPH, Machine
 from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import Box, Opaque
 
@@ -99,7 +100,7 @@ def _raise(m: Machine, node: ast.Raise) -> None:
 
 
 def _assert(m: Machine, node: ast.Assert) -> None:
-    m.enter(t.without_branches(condition(m, node.test)))
+    m.enter(rewriting.without_branches(condition(m, node.test)))
 
 
 def _with(m: Machine, node: ast.With | ast.AsyncWith) -> None:
@@ -188,7 +189,7 @@ def _match(m: Machine, node: ast.Match) -> None:
     def run(cases: list[ast.match_case]) -> None:
         if cases:
             test = t.all_of(matches(cases[0].pattern), condition(m, cases[0].guard) if cases[0].guard else True)
-            m.split(t.without_branches(test), lambda: execute(m, cases[0].body), lambda: run(cases[1:]))
+            m.split(rewriting.without_branches(test), lambda: execute(m, cases[0].body), lambda: run(cases[1:]))
 
     run(node.cases)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
+import shapecheck
 from shapecheck.core import dtypes, registry
 from shapecheck.core.rules import Rule
 from shapecheck.core.settings import Settings
@@ -169,7 +170,8 @@ class World:
                 for star in source.bindings.get("*", []):
                     assert isinstance(star, Import)
                     value = self.imported(star.dotted[:-1] + name, source.roots)
-                    if not getattr(value, "dotted", None) or self.contracted(value.dotted):
+                    is_ours = star.dotted == "shapecheck.*" and name in shapecheck.__all__
+                    if is_ours or not getattr(value, "dotted", None) or self.contracted(value.dotted):
                         return value
             return self.bound(name, bindings, source, None) if bindings else ABSENT
 
@@ -204,6 +206,10 @@ class World:
         # Other code fills in placeholders and containers, unless capitals say that they are constant.
         if value is None or (isinstance(value, Box) and not (name.isupper() and self.shared.get((value, "")))):
             return Opaque(qualname)
+        for field in list(value.written) if isinstance(value, Opaque) and value.cls is not None else ():
+            held = self.shared.get((value, field))
+            if held is None or isinstance(held, Box) or field in source.stored_attributes:
+                self.shared[value, field] = Opaque(f"{qualname}.{field}")
         return value.view(values=None) if isinstance(value, Tensor) and not name.isupper() else value
 
     def ancestry(self, cls: Class) -> tuple[list[Class], list[str]]:

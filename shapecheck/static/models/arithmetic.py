@@ -37,7 +37,7 @@ def operate(m: Machine, name: str, a: Any, b: Any) -> Any:
         if name != "add" or not any(_is_scalar(side) or (is_array(side) and m.tensor(side).library) for side in others):
             raise Unmodelled
     library = x.library or "torch"
-    a, b = (1.0 if is_float(side) else side for side in (a, b))
+    a, b = (1.0 if is_float(side) else creation.maybe_mask(m, side) for side in (a, b))
     sides = [
         side
         if _is_scalar(side) or (isinstance(side, Opaque) and not is_array(side))

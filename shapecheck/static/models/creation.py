@@ -208,9 +208,14 @@ function("torch.device")(lambda m, name, *_: tensors.device_from(name))
 function("torch.Size")(lambda m, sizes: m.contents(sizes))
 
 
+def maybe_mask(m: Machine, value: Any) -> Any:
+    """A comparison of unknown operands is held as a flag, though it gives a mask if one of them is an array."""
+    return m.opaque(value) if isinstance(value, t.Term) and value.is_bool else value
+
+
 def as_array(m: Machine, data: Any, library: str) -> Tensor:
     """A tensor, or the one that scalars and nested lists make."""
-    held = m.contents(data)
+    held = maybe_mask(m, m.contents(data))
     if isinstance(held, Tensor) or (isinstance(held, Opaque) and not isinstance(data, Box) and held.kind != "list"):
         x = m.tensor(held)
         return x if x.library is not None else x.view(library=library, notes=x.notes)

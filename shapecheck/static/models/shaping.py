@@ -20,11 +20,16 @@ def _reshaped(m: Machine, x: Tensor, sizes: tuple[Int, ...], is_view: bool) -> T
     given = t.product(size for size in sizes if not t.same(size, -1))
     if free:
         fits = len(free) == 1 and not t.same(given, 0) and t.equal(t.remainder(count, given), 0)
+        if isinstance(given, t.Term) and given.has_branch:  # A 0 on some path stands for "not set".
+            fits = t.any_of(fits, t.equal(given, 0))
         shape = tuple(t.divide(count, given) if t.same(size, -1) and fits is not False else size for size in sizes)
     else:
         fits, shape = t.equal(count, given), sizes
-    text = "{input} has {elements} elements, which do not fill the shape {shape}"
-    m.check(fits, rules.RESHAPE, text, input=x, shape=sizes, elements=count)
+    if isinstance(x.shape, tuple):
+        text = "{input} has {elements} elements, which do not fill the shape {shape}"
+        m.check(fits, rules.RESHAPE, text, input=x, shape=sizes, elements=count)
+    else:
+        m.check(fits, rules.RESHAPE, "{elements} elements do not fill the shape {shape}", shape=sizes, elements=count)
     if is_view and x.strides is not None:
         text = "{input} is not laid out in order, and cannot be viewed as {shape}"
         m.check(_is_viewable(g.dims(m, x), x.strides, shape), rules.VIEW, text, input=x, shape=shape)

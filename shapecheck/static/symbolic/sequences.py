@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import INDEX, Bool, Int, Kind, Symbol, Term
 
@@ -18,7 +19,7 @@ class Seq:
     item: Int
 
     def at(self, index: Int) -> Int:
-        item: Int = t.at_index(self.item, index)
+        item: Int = rewriting.at_index(self.item, index)
         return item
 
     def part(self, start: Int, length: Int, step: int = 1) -> "Seq":
@@ -70,12 +71,12 @@ def each(length: Int, body: Bool) -> Bool:
     if type(body) is not Term or INDEX.symbols.isdisjoint(body.symbols):
         return t.any_of(t.at_most(length, 0), body)
     if isinstance(length, int) and length <= 64:
-        return t.all_of(*[t.at_index(body, index) for index in range(length)])
+        return t.all_of(*[rewriting.at_index(body, index) for index in range(length)])
 
     def make() -> Term:
         holds = t.flag("all", "derived", t.symbols(length, body) - INDEX.symbols)
         index, in_range = _witness(length, body)
-        t.symbol_of(holds).facts.append(t.any_of(holds, t.all_of(in_range, t.negate(t.at_index(body, index)))))
+        t.symbol_of(holds).facts.append(t.any_of(holds, t.all_of(in_range, t.negate(rewriting.at_index(body, index)))))
         t.symbol_of(holds).every.append((holds, length, body))
         return holds
 
@@ -158,7 +159,7 @@ def _telescoped(values: Seq) -> Int | None:
     """The sum of differences of neighbours, which is the last less the first."""
     parts = t.polynomial(values.item)
     lower = next((factors[0] for factors, c in parts.items() if c == -1 and len(factors) == 1), None)
-    if lower is None or not t.same(values.item, t.at_index(lower, INDEX + 1) - lower):
+    if lower is None or not t.same(values.item, rewriting.at_index(lower, INDEX + 1) - lower):
         return None
-    result: Int = t.at_index(lower, values.length) - t.at_index(lower, 0)
+    result: Int = rewriting.at_index(lower, values.length) - rewriting.at_index(lower, 0)
     return result

@@ -6,6 +6,7 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import SHORT
 from shapecheck.static.symbolic.terms import Bool, Int, Symbol, Term
@@ -122,13 +123,13 @@ def _with_model_sizes(full: list[Bool], conditions: Sequence[Bool]) -> list[Bool
         return full
     key = frozenset(sizes.items())
     return [
-        c if type(c) is not Term or c.is_linear else t.memo((key, c), functools.partial(t.substitute, c, sizes))
+        c if type(c) is not Term or c.is_linear else t.memo((key, c), functools.partial(rewriting.substitute, c, sizes))
         for c in full
     ]
 
 
 def _instance(guard: Bool, length: Int, body: Bool, index: Int) -> Bool:
-    return t.implies(t.all_of(guard, t.at_most(0, index), t.below(index, length)), t.at_index(body, index))
+    return t.implies(t.all_of(guard, t.at_most(0, index), t.below(index, length)), rewriting.at_index(body, index))
 
 
 def sizes_in(conditions: Iterable[Any]) -> list[Term]:

@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
 # An unknown input could be anything. Any value of a legal one really occurs. A derived one follows from its facts.
@@ -412,67 +412,6 @@ def smaller(a: Int, b: Int) -> Int:
 
 def larger(a: Int, b: Int) -> Int:
     result: Int = pick(at_most(a, b), b, a)
-    return result
-
-
-def _sum(constant: int, *rest: Any) -> Int:
-    total: Int = constant
-    for coefficient, part in zip(rest[::2], rest[1::2], strict=True):
-        total = add(total, part, coefficient)
-    return total
-
-
-_REBUILD: dict[str, Callable[..., Any]] = {
-    "at": element,
-    "sum": _sum,
-    "product": lambda *factors: product(factors),
-    "div": divide,
-    "zero": lambda value: equal(value, 0),
-    "nonpositive": lambda value: at_most(value, 0),
-    "not": negate,
-    "and": all_of,
-    "ite": pick,
-    "branch": lambda *args: pick(args[0], args[1], args[2], True),
-}
-
-
-def rewrite(term: Any, change: Callable[[Term, Callable[[Any], Any]], Any]) -> Any:
-    """Rebuild a term from the top. `change(part, again)` gives a replacement, or None to look inside."""
-    done: dict[Term, Any] = {}
-
-    def visit(part: Any) -> Any:
-        if type(part) is not Term:
-            return part
-        if part not in done:
-            new = change(part, visit)
-            if new is None:
-                new = part if part.op == "var" else _REBUILD[part.op](*map(visit, part.args))
-            done[part] = new
-        return done[part]
-
-    return visit(term)
-
-
-def substitute(term: Any, values: Mapping[Term, Any]) -> Any:
-    touched = symbols(*values)
-    return rewrite(term, lambda part, _: part if touched.isdisjoint(part.symbols) else values.get(part))
-
-
-def at_index(term: Any, index: Int) -> Any:
-    return memo(("at", term, index), lambda: substitute(term, {INDEX: index})) if type(term) is Term else term
-
-
-def without_branches(condition: Bool) -> Bool:
-    """The same condition in plain logic, where that lets simple reasoning see through it."""
-
-    def change(part: Term, again: Callable[[Any], Any]) -> Any:
-        if not part.is_bool or not part.has_branch or part.op not in ("branch", "and", "not"):
-            return part
-        return pick(*map(again, part.args)) if part.op == "branch" else None
-
-    if type(condition) is not Term or not condition.has_branch:
-        return condition
-    result: Bool = memo(("plain", condition), lambda: rewrite(condition, change))
     return result
 
 

@@ -38,6 +38,7 @@ def terms_of(value: Any, depth: int = 3) -> tuple[list[Any], list[Bool]]:
     elif isinstance(value, Tensor):
         inner = [value.shape, value.dtype, value.device, value.contiguous]
         wishes = [t.at_most(1, size) for size in value.shape] if isinstance(value.shape, tuple) else []
+        wishes.append(value.contiguous)
         inner += (
             [value.values]
             if geometry.category(value.dtype) != "float" and value.values and t.same(value.rank, 1)

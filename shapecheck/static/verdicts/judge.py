@@ -16,6 +16,7 @@ from shapecheck.static.symbolic.solver import Solver, Undecided
 from shapecheck.static.verdicts import counterexamples
 from shapecheck.static.verdicts.cases import case_of
 from shapecheck.static.verdicts.concrete import Concretiser
+from shapecheck.static.verdicts.doubts import doubt_about
 from shapecheck.static.verdicts.results import PROVED, UNDECIDED, Problem, Results
 from shapecheck.static.verdicts.screening import may_be_proved
 from shapecheck.static.verdicts.search import Search
@@ -99,10 +100,8 @@ class Judge:
         finding = obligation.confirm(concrete) if concrete else None
         if model is None or concrete is None or finding is None:
             return "a counterexample was not confirmed"
-        if if_captured:
-            finding = dataclasses.replace(
-                finding, level="warning", message=f"if this call is captured: {finding.message}"
-            )
+        if proviso := "if this call is captured" if if_captured else doubt_about(obligation, failure):
+            finding = dataclasses.replace(finding, level="warning", message=f"{proviso}: {finding.message}")
         encoder = Encoder((), (), True, lambda _: None)
         example: dict[str, Any] = {
             name: encoder.encode(_plain(concrete(obligation.values[name])))

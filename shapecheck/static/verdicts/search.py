@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shapecheck.static.interpreter.records import Cut, Obligation
+from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.solver import Model, Solver, closure, leaves_of
 from shapecheck.static.symbolic.terms import Bool, Symbol, Term
@@ -59,7 +60,7 @@ def taking(term: Bool, choices: Iterable[Bool]) -> Bool:
             return again(part.args[1 if part.args[0] in taken else 2])
         return None
 
-    result: Bool = t.memo(("taking", term, frozenset(taken)), lambda: t.rewrite(term, change))
+    result: Bool = t.memo(("taking", term, frozenset(taken)), lambda: rewriting.rewrite(term, change))
     return result
 
 
@@ -71,11 +72,11 @@ def _left_open(term: Bool, condition: Term) -> Bool:
             return part
         return t.pick(*map(again, part.args)) if part.op == "branch" and part.args[0] is condition else None
 
-    result: Bool = t.memo(("open", term, condition), lambda: t.rewrite(term, change))
+    result: Bool = t.memo(("open", term, condition), lambda: rewriting.rewrite(term, change))
     return result
 
 
-def _circumstances(*conditions: Bool) -> set[Symbol]:
+def circumstances(*conditions: Bool) -> set[Symbol]:
     """The unknown state that conditions test. Two unrelated tests of it may always agree, so a path picks one."""
     return {s for s in t.inputs(t.symbols(*conditions)) if s.kind == "unknown" and "parameter" not in s.tags}
 
@@ -208,8 +209,8 @@ class Search:
             elif isinstance(part, Term) and part.has_branch:
                 condition = _first_branch(part)
                 own, earlier = (
-                    _circumstances(condition),
-                    _circumstances(*(choice for choice in choices if choice not in path)),
+                    circumstances(condition),
+                    circumstances(*(choice for choice in choices if choice not in path)),
                 )
                 if own and (not earlier or own.isdisjoint(earlier)):
                     pending.append((_left_open(part, condition), choices))
@@ -272,7 +273,7 @@ class Search:
         amounts = [symbol for symbol in ours if not symbol.is_bool]
         if not self.obligation.is_relation and amounts and all("setting" in symbol.tags for symbol in amounts):
             return None  # Each setting is valid by itself.
-        path = [t.substitute(taking(part, choices), self._tied) for part in self.obligation.path]
+        path = [rewriting.substitute(taking(part, choices), self._tied) for part in self.obligation.path]
         path = [_surely(part, ours) for part in (*path, *choices)]
         conditions = [goal, *self.context, *choices, *path]
         conditions += self._usual(conditions)
@@ -287,7 +288,7 @@ class Search:
         ]
         # Settings that fail when the unknowns are small and when they are large may well fail for any.
         unknown = unknown if any("setting" in symbol.tags for symbol in ours) else []
-        extremes = [t.substitute(goal, dict.fromkeys(unknown, size)) for size in (1, 4096)] if unknown else []
+        extremes = [rewriting.substitute(goal, dict.fromkeys(unknown, size)) for size in (1, 4096)] if unknown else []
         extremes += [t.at_most(leaf, 4096) for leaf in leaves_of(goal) if unknown and _is_setting(leaf)]
         for attempt in ([], extremes) if extremes else ([],):
             model = self.solver.example([*conditions, *attempt])

@@ -1,0 +1,68 @@
+"""Rebuilds terms with some of their parts replaced."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.terms import Bool, Int, Term
+
+
+def _sum(constant: int, *rest: Any) -> Int:
+    total: Int = constant
+    for coefficient, part in zip(rest[::2], rest[1::2], strict=True):
+        total = t.add(total, part, coefficient)
+    return total
+
+
+_REBUILD: dict[str, Callable[..., Any]] = {
+    "at": t.element,
+    "sum": _sum,
+    "product": lambda *factors: t.product(factors),
+    "div": t.divide,
+    "zero": lambda value: t.equal(value, 0),
+    "nonpositive": lambda value: t.at_most(value, 0),
+    "not": t.negate,
+    "and": t.all_of,
+    "ite": t.pick,
+    "branch": lambda *args: t.pick(args[0], args[1], args[2], True),
+}
+
+
+def rewrite(term: Any, change: Callable[[Term, Callable[[Any], Any]], Any]) -> Any:
+    """Rebuild a term from the top. `change(part, again)` gives a replacement, or None to look inside."""
+    done: dict[Term, Any] = {}
+
+    def visit(part: Any) -> Any:
+        if type(part) is not Term:
+            return part
+        if part not in done:
+            new = change(part, visit)
+            if new is None:
+                new = part if part.op == "var" else _REBUILD[part.op](*map(visit, part.args))
+            done[part] = new
+        return done[part]
+
+    return visit(term)
+
+
+def substitute(term: Any, values: Mapping[Term, Any]) -> Any:
+    touched = t.symbols(*values)
+    return rewrite(term, lambda part, _: part if touched.isdisjoint(part.symbols) else values.get(part))
+
+
+def at_index(term: Any, index: Int) -> Any:
+    return t.memo(("at", term, index), lambda: substitute(term, {t.INDEX: index})) if type(term) is Term else term
+
+
+def without_branches(condition: Bool) -> Bool:
+    """The same condition in plain logic, where that lets simple reasoning see through it."""
+
+    def change(part: Term, again: Callable[[Any], Any]) -> Any:
+        if not part.is_bool or not part.has_branch or part.op not in ("branch", "and", "not"):
+            return part
+        return t.pick(*map(again, part.args)) if part.op == "branch" else None
+
+    if type(condition) is not Term or not condition.has_branch:
+        return condition
+    result: Bool = t.memo(("plain", condition), lambda: rewrite(condition, change))
+    return result
