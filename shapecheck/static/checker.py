@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,15 +11,16 @@ from shapecheck import packs
 from shapecheck.core import registry, settings
 from shapecheck.core.errors import SettingsError
 from shapecheck.static.cache import Evidence
-from shapecheck.static.index import Index, Source, SourceError
+from shapecheck.static.index import Index, Source, SourceError, Use
 from shapecheck.static.symbolic import terms
 from shapecheck.static.verdicts.results import Results
 
 if TYPE_CHECKING:
     from shapecheck.static.reach import Reach
 
-# Syntax trees take some forty times their source. Past this much source they are dropped, and read again if needed.
-_SOURCE_KEPT = 3 * 2**20
+# Syntax trees take some forty times their source. Past this much idle source they are dropped.
+_SOURCE_KEPT = 2 * 2**20
+_RECENT_CHECKS = 12
 _OBJECTS_KEPT = 500_000
 
 
@@ -29,6 +31,7 @@ class Checker:
         declaring = filter(_declares_contracts, map(self.index.source, files))
         self.contract_sources = list(dict.fromkeys([*self._configured(), *declaring]))
         self._reach: Reach | None = None
+        self._recent = deque[set[Use]](maxlen=_RECENT_CHECKS)
 
     @property
     def context(self) -> object:
@@ -75,9 +78,7 @@ class Checker:
         reach = self.prepare()
         if gc.get_count()[0] > _OBJECTS_KEPT:
             gc.collect(0)  # Syntax trees make full collections slow, so only recent garbage is collected.
-        if self.index.parsed_bytes() > _SOURCE_KEPT:
-            self.index.drop_trees()
-            gc.collect()
+        self._drop_idle_trees()
         with self.index.recording() as uses:
             source = self.index.source(path)
             try:
@@ -89,7 +90,17 @@ class Checker:
                 uses.update(("file", str(each.path), "") for each in self.contract_sources)
                 world = World(self.index, reach, self.settings, self.contract_sources)
                 results = entries.FileCheck(world, source, self.checked).run()
+        self._recent.append(uses)
         return results, self.evidence.of(uses)
+
+    def _drop_idle_trees(self) -> None:
+        """Modules that many files import stay, or they would be parsed again for each."""
+        used = Counter(use for uses in self._recent for use in uses)
+        idle = [source for source in self.index.parsed() if used["file", str(source.path), ""] < 2]
+        if sum(len(source.text) for source in idle) > _SOURCE_KEPT:
+            for source in idle:
+                source.drop_tree()
+            gc.collect()
 
 
 def _declares_contracts(source: Source) -> bool:

@@ -252,12 +252,8 @@ class Index:
             outer |= self.uses
             self.uses = outer
 
-    def parsed_bytes(self) -> int:
-        return sum(len(source.text) for source in self._sources.values() if "tree" in vars(source))
-
-    def drop_trees(self) -> None:
-        for source in self._sources.values():
-            source.drop_tree()
+    def parsed(self) -> list[Source]:
+        return [source for source in self._sources.values() if "tree" in vars(source)]
 
     def source(self, path: Path) -> Source:
         if path not in self._sources:

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import enum
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -22,6 +23,7 @@ from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import ABSENT, Box, Named, Opaque, Tensor, is_constant
 
 # These are modelled or opaque, even where their source lies beside the checked code.
+_STAR_IMPORT = re.compile(r"import[\s\\]*\*")
 NEVER_READ = frozenset(
     {"torch", "torch_npu", "numpy", "jaxtyping", "shapecheck", "builtins", "typing", "os", "math", "functools"}
     | {"dataclasses", "enum", "types", "copy", "itertools"}
@@ -161,6 +163,8 @@ class World:
     def global_name(self, source: Source, name: str) -> Any:
         def make() -> Any:
             try:
+                if name.isascii() and name not in source.text and not _STAR_IMPORT.search(source.text):
+                    return ABSENT
                 bindings = source.bindings.get(name, [])
                 if name in source.reassigned:
                     return Opaque(name)
