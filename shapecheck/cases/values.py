@@ -263,7 +263,11 @@ class Encoder:
         if (call := self.earlier(array)) is not None:
             return {"result_of": call}
         found = array if isinstance(array, Described) else describe(array, id(array) in self.read)
-        name = dtypes.dtype_name(found.dtype) if found.library == "torch" else str(found.dtype.name)
+        name = (
+            dtypes.dtype_name(found.dtype)
+            if found.library == "torch"
+            else str(getattr(found.dtype, "name", found.dtype))
+        )
         if name not in dtypes.ITEMSIZE:
             return self._record(array, _RECORD_DEPTH)
         form: dict[str, Any] = {"tensor": list(found.shape), "dtype": name}

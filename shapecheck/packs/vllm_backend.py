@@ -52,6 +52,7 @@ def batch(given: Inputs) -> Mapping[str, Any]:
 
     whole_table = given.array((requests + given.count("unused rows", low=0, usual=256), columns), "int32", True)
     given.answers("split_decodes_and_prefills", split)
+    given.answers("metadata_cls", lambda *args, **fields: None if args else given.record("metadata", **fields))
     given.answers("get_device_tensor", lambda *rows, **options: None if rows or options else whole_table)
     return {"common_attn_metadata": common, **counts}
 
@@ -75,23 +76,30 @@ def step(given: Inputs) -> Mapping[str, Any]:
         tensors["self"] = latent_layer(given)
     elif given.from_sibling("AttentionBackend", "accept_output_buffer") is True:
         tensors = by_head(given, rows)
+    else:
+        tensors["self"] = layer(given)
     return {**tensors, "attn_metadata": metadata}
+
+
+def layer(given: Inputs) -> dict[str, Any]:
+    heads, kv_heads = given.size("num_heads", 32), given.size("num_kv_heads", 8)
+    given.divides(kv_heads, heads)
+    return {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": given.size("head_size", 128)}
 
 
 def by_head(given: Inputs, rows: Any) -> dict[str, Any]:
     """For a backend that takes an output buffer, vLLM splits the heads. The cache has the backend's own shape."""
-    heads, kv_heads, width = given.size("num_heads", 32), given.size("num_kv_heads", 8), given.size("head_size", 128)
-    given.divides(kv_heads, heads)
+    heads, kv_heads, width = (sizes := layer(given)).values()
     dtype = given.dtype("the model's dtype", "float16", "bfloat16")
     found = {
-        "self": {"num_heads": heads, "num_kv_heads": kv_heads, "head_size": width},
+        "self": sizes,
         "query": given.array((rows, heads, width), dtype),
         "key": given.array((rows, kv_heads, width), dtype),
         "value": given.array((rows, kv_heads, width), dtype),
         "output": given.array((rows, heads, width), dtype, True),
     }
-    sizes = given.size("num_blocks", 4096), given.size("block_size", 128), kv_heads, width
-    if (shape := given.from_sibling("AttentionBackend", "get_kv_cache_shape", *sizes)) is not None:
+    cache = given.size("num_blocks", 4096), given.size("block_size", 128), kv_heads, width
+    if (shape := given.from_sibling("AttentionBackend", "get_kv_cache_shape", *cache)) is not None:
         found["kv_cache"] = given.array(shape, given.dtype("the cache's dtype"))
     return found
 
@@ -100,7 +108,7 @@ def latent_layer(given: Inputs) -> dict[str, Any]:
     """A counterexample has the sizes of DeepSeek-V3 on one device."""
     usual = {"num_heads": 128, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     sizes = {name: given.size(name, value) for name, value in usual.items()}
-    return sizes | {"qk_head_dim": sizes["qk_nope_head_dim"] + sizes["qk_rope_head_dim"]}
+    return sizes | {"num_kv_heads": 1, "qk_head_dim": sizes["qk_nope_head_dim"] + sizes["qk_rope_head_dim"]}
 
 
 declare(

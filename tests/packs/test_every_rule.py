@@ -8,7 +8,8 @@ import pytest
 from shapecheck import Rule, packs
 from shapecheck.cases.replay import replay
 from shapecheck.core import bodies, registry
-from tests.helpers import CASES
+from shapecheck.core.conventions import CONVENTIONS
+from tests.helpers import CASES, ROOT
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +31,9 @@ def findings():
 
 def test_a_case_file_breaks_every_error_rule(rules, findings):
     broken = {finding.rule for finding in findings if finding.level == "error"}
+    promised = {rule.name for each in CONVENTIONS if each.promise for rule in bodies.rules_of(each.promise)}
+    marked = (ROOT / "tests/static/sources/conventions.py").read_text()
+    broken |= {name for name in promised if f"# error: {name}" in marked}  # A promise has no call to replay.
     assert sorted({rule.name for rule in rules if rule.level == "error"} - broken) == []
 
 

@@ -67,3 +67,12 @@ def test_a_saved_counterexample_replays_as_the_same_finding(project, name):
     assert replayed.exit_code == 0
     again = {finding["rule"] for case in json.loads(replayed.stdout)["cases"] for finding in case["findings"]}
     assert again == {finding["rule"] for finding in json.loads(result.stdout)["findings"]}
+
+
+def test_a_counterexample_may_hold_a_numpy_array(project):
+    source = "import numpy as np, torch, torch_npu\ndef f():\n    x = torch.zeros(5, 4, 64).half()\n"
+    source += "    torch_npu.npu_fused_infer_attention_score(x, x, x, num_heads=4, input_layout='TND', scale=0.1,\n"
+    source += "        actual_seq_lengths=[3], actual_seq_lengths_kv=np.array([5]))"
+    result = project.shapecheck("check", project.write("m.py", source), "--save-cases", "out")
+    assert result.exit_code == 1 and "query-length-mismatch" in result.stdout
+    assert project.shapecheck("replay", "out").exit_code == 0

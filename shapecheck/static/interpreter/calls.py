@@ -135,11 +135,11 @@ def bind(m: Machine, function: Function, args: list[Any], kwargs: dict[str, Any]
     hidden = "*" in kwargs or "**" in kwargs
     if len(args) > len(positional) and not spec.vararg:
         raise Unmodelled
-    bound = dict(zip(positional, args, strict=False))
+    bound, forwarded = dict(zip(positional, args, strict=False)), _known_entries(kwargs.get("**"))
     for parameter in function.parameters:
         name = parameter.arg
         if name not in bound:
-            given = kwargs.get(name, ABSENT)
+            given = kwargs.get(name, forwarded.get((name,), ABSENT))
             default = (
                 Opaque(name) if hidden else default_of(m, function, name) if m.present(given) is not True else None
             )
@@ -150,8 +150,16 @@ def bind(m: Machine, function: Function, args: list[Any], kwargs: dict[str, Any]
         bound[spec.vararg.arg] = kwargs.get("*", tuple(args[len(positional) :]))
     if spec.kwarg:
         extra = {name: value for name, value in kwargs.items() if name not in bound and name != "*"}
-        bound[spec.kwarg.arg] = m.box(Opaque(spec.kwarg.arg, kind="other") if "**" in kwargs else extra, "dict")
+        rest = Opaque(spec.kwarg.arg, kind="other")
+        rest.children.update({key: value for key, value in forwarded.items() if key[0] not in bound})
+        bound[spec.kwarg.arg] = m.box(rest if "**" in kwargs else extra, "dict")
     return bound
+
+
+def _known_entries(table: Any) -> dict[Any, Any]:
+    """What a convention has put among otherwise unknown keywords."""
+    entries = table.children if isinstance(table, Opaque) else {}
+    return {key: value for key, value in entries.items() if isinstance(key, tuple) and t.is_int(value)}
 
 
 def unknown_arguments(m: Machine, function: Function) -> dict[str, Any]:
@@ -179,6 +187,7 @@ def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
     if (
         m.in_contract is not None
         or m.strict
+        or _continues_constructor(m, function, bound)
         or (not m.silent and m.world.reach.leads_to_check(function.source, function.node))
     ):
         return run(m, function, bound)
@@ -195,6 +204,14 @@ def step_into(m: Machine, function: Function, bound: dict[str, Any]) -> Any:
     m.rewind(mark)
     del m.assumed[assumed:]
     raise Unmodelled
+
+
+def _continues_constructor(m: Machine, function: Function, bound: dict[str, Any]) -> bool:
+    """A base's `__init__` is a part of the constructor that calls it, and so has no budget of its own."""
+    caller = m.frames[-1].function
+    if not all(each.qualname.endswith(".__init__") and each.positional for each in (caller, function)):
+        return False
+    return bound[function.positional[0]] is m.get((m.frames[-1], caller.positional[0]))
 
 
 def _can_follow(function: Function) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-import shapecheck
 from shapecheck.core import dtypes, registry
 from shapecheck.core.rules import Rule
 from shapecheck.core.settings import Settings
@@ -23,6 +22,7 @@ from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import ABSENT, Box, Named, Opaque, Tensor, is_constant
 
 # These are modelled or opaque, even where their source lies beside the checked code.
+_CONTRACT_WORDS = ("Rule", "capturing", "contract", "contract_for", "require")
 _STAR_IMPORT = re.compile(r"import[\s\\]*\*")
 NEVER_READ = frozenset(
     {"torch", "torch_npu", "numpy", "jaxtyping", "shapecheck", "builtins", "typing", "os", "math", "functools"}
@@ -174,7 +174,7 @@ class World:
                 for star in source.bindings.get("*", []):
                     assert isinstance(star, Import)
                     value = self.imported(star.dotted[:-1] + name, source.roots)
-                    is_ours = star.dotted == "shapecheck.*" and name in shapecheck.__all__
+                    is_ours = star.dotted == "shapecheck.*" and name in _CONTRACT_WORDS
                     if is_ours or not getattr(value, "dotted", None) or self.contracted(value.dotted):
                         return value
             return self.bound(name, bindings, source, None) if bindings else ABSENT

@@ -335,7 +335,11 @@ def _is_nonpositive(difference: Int) -> Bool:
     if (choice := _choice_in(parts)) is not None:
         return _lift(choice, parts, lambda value: at_most(value, 0))
     if difference.op == "sum" and difference.args[1] < 0:
-        return negate(_make("nonpositive", (1 - difference,), True))
+        opposite = 1 - difference
+        is_product = isinstance(opposite, Term) and opposite.op == "product"
+        return negate(at_most(opposite, 0) if is_product else _make("nonpositive", (opposite,), True))
+    if difference.op == "product":  # The solver may take a product for an unknown, so its sign is spelt out.
+        return all_of(_make("nonpositive", (difference,), True), any_of(*[at_most(f, 0) for f in difference.args]))
     return _make("nonpositive", (difference,), True)
 
 
