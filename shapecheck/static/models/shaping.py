@@ -19,8 +19,10 @@ def _reshaped(m: Machine, x: Tensor, sizes: tuple[Int, ...], is_view: bool) -> T
     count, free = g.numel(m, x), [at for at, size in enumerate(sizes) if t.same(size, -1)]
     given = t.product(size for size in sizes if not t.same(size, -1))
     if free:
-        fits = len(free) == 1 and not t.same(given, 0) and t.equal(t.remainder(count, given), 0)
-        if isinstance(given, t.Term) and given.has_branch:  # A 0 on some path stands for "not set".
+        if t.same(given, 0):  # Such a 0 stands for "not set", on a path that the configuration rules out.
+            raise Unmodelled
+        fits = len(free) == 1 and t.equal(t.remainder(count, given), 0)
+        if isinstance(given, t.Term) and given.has_branch:
             fits = t.any_of(fits, t.equal(given, 0))
         shape = tuple(t.divide(count, given) if t.same(size, -1) and fits is not False else size for size in sizes)
     else:

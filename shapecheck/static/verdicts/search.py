@@ -1,5 +1,6 @@
 """Decides one obligation: proved, violated by inputs that can be trusted, or neither."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from shapecheck.static.interpreter.records import Cut, Obligation
 from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
-from shapecheck.static.symbolic.solver import Model, Solver, closure, leaves_of
+from shapecheck.static.symbolic.solver import Model, Solver, Undecided, closure, leaves_of
 from shapecheck.static.symbolic.terms import Bool, Symbol, Term
 from shapecheck.static.verdicts.screening import may_be_certain
 
@@ -295,9 +296,21 @@ class Search:
             if model is None:
                 return _DEPENDS if attempt and len(choices) == len(taken) else None
             if holds_for(model):
+                model = self._with_small_settings(goal, [*conditions, *attempt], holds_for) or model
                 whole = [*conditions, *self.everything]
                 return Failure([*whole, *self._usual(whole), *attempt], choices, holds_for, model.pinned("legal"))
         return _DEPENDS if len(choices) == len(taken) else None
+
+    def _with_small_settings(
+        self, goal: Bool, conditions: list[Bool], holds_for: Callable[[Model], bool]
+    ) -> Model | None:
+        settings = list(filter(_is_setting, leaves_of(goal)))
+        for bound in (8, 1024) if settings else ():
+            with contextlib.suppress(Undecided):
+                model = self.solver.example([*conditions, *[t.at_most(leaf, bound) for leaf in settings]])
+                if model is not None and holds_for(model):
+                    return model
+        return None
 
     def _usual(self, conditions: list[Bool]) -> list[Bool]:
         found = closure(t.symbols(*conditions))

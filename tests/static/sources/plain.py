@@ -27,7 +27,8 @@ class Buffers:
         return None
 
 
-def grouped(scores, is_grouped):
+def grouped(scores, is_grouped, groups=None):
+    scores.view(len(scores), 0 if groups is None else groups, -1)
     return scores.view(len(scores), 4 if is_grouped else 0, -1)
 
 
