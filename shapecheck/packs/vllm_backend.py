@@ -52,7 +52,6 @@ def batch(given: Inputs) -> Mapping[str, Any]:
 
     whole_table = given.array((requests + given.count("unused rows", low=0, usual=256), columns), "int32", True)
     given.answers("split_decodes_and_prefills", split)
-    given.answers("metadata_cls", lambda *args, **fields: None if args else given.record("metadata", **fields))
     given.answers("get_device_tensor", lambda *rows, **options: None if rows or options else whole_table)
     return {"common_attn_metadata": common, **counts}
 
