@@ -7,7 +7,6 @@ import os
 import re
 import sys
 import time
-import uuid
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,11 @@ from shapecheck.core.described import Call, is_tensor
 from shapecheck.core.judgement import NO_ACCELERATOR, WAIVED, Judgement
 from shapecheck.core.origins import calls_on, origin_of
 from shapecheck.core.versions import installed
+from shapecheck.core.writing import DRAFT, write_whole
 
 MAX_PER_RULE = 20
 MAX_CASES = 500
 _LOCK_TRIES = 1000
-_DRAFT = re.compile(r"\.[0-9a-f]{32}\.tmp")
 _PLACEMENT = frozenset({"device", "is_cpu", "is_cuda", "is_npu", "get_device"})
 
 _full: set[tuple[Path, str]] = set()
@@ -79,7 +78,7 @@ def _turn_at(folder: Path) -> Iterator[None]:
         for _ in range(_LOCK_TRIES):
             try:
                 fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for name in filter(_DRAFT.fullmatch, os.listdir(folder)):
+                for name in filter(DRAFT.fullmatch, os.listdir(folder)):
                     (folder / name).unlink()
             except BlockingIOError:
                 time.sleep(0.005)
@@ -110,14 +109,7 @@ def case_data(
 
 
 def write(path: Path, case: Mapping[str, Any]) -> None:
-    """Written under a hidden name, then renamed, so that no reader sees half a file."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_text(_layout(case, 0) + "\n", encoding="utf-8")
-        draft.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    write_whole(path, _layout(case, 0) + "\n")
 
 
 def _layout(value: Any, depth: int) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from shapecheck.core.errors import SettingsError
 from shapecheck.core.text import decode
+from shapecheck.core.writing import write_whole
 from shapecheck.static.index import Index
 from shapecheck.static.verdicts.results import Problem, Results
 
@@ -64,9 +65,7 @@ class Baseline:
         ]
         self._known = Counter([*others, *map(self._key, results.problems.values())])
         entries = [dict(zip(_FIELDS, key, strict=True)) for key in sorted(self._known.elements())]
-        draft = self._file.with_name(f".{self._file.name}.{os.getpid()}.tmp")
         try:
-            draft.write_text(json.dumps({"baseline": _FORMAT, "findings": entries}, indent=2) + "\n", encoding="ascii")
-            draft.replace(self._file)
+            write_whole(self._file, json.dumps({"baseline": _FORMAT, "findings": entries}, indent=2) + "\n")
         except OSError as error:
             raise SettingsError(f"{self._file}: the baseline cannot be written: {error.strerror}") from None

@@ -10,13 +10,13 @@ import hashlib
 import json
 import os
 import sys
-import uuid
 from collections.abc import Container, Iterable
 from pathlib import Path
 from typing import Any
 
 from shapecheck.core import versions
 from shapecheck.core.rules import Finding
+from shapecheck.core.writing import write_whole
 from shapecheck.static.index import Index, Use
 from shapecheck.static.interpreter.records import Site
 from shapecheck.static.verdicts.results import Problem, Results
@@ -70,10 +70,13 @@ class Cache:
     def _entry(self, file: Path) -> Path:
         return self._folder / _digest(os.fsencode(file))[:32]
 
+    def _checksum(self, file: Path, body: str) -> str:
+        return _digest(self._context.encode() + os.fsencode(file) + body.encode())
+
     def load(self, file: Path, evidence: Evidence) -> Results | None:
         try:
-            checksum, _, body = self._entry(file).read_bytes().partition(b"\n")
-            if checksum.decode() != _digest(self._context.encode() + os.fsencode(file) + body):
+            checksum, _, body = self._entry(file).read_text(encoding="utf-8").partition("\n")
+            if checksum != self._checksum(file, body):
                 return None
             uses, results = json.loads(body)
             is_fresh = all(evidence.state((kind, name, detail)) == state for kind, name, detail, state in uses)
@@ -83,18 +86,12 @@ class Cache:
 
     def store(self, file: Path, uses: list[list[str]], results: Results) -> None:
         """A folder that cannot be written only makes the next run slower."""
-        body = json.dumps([uses, _encoded(results)], default=str).encode()
-        checksum = _digest(self._context.encode() + os.fsencode(file) + body)
-        draft = self._folder / f"{uuid.uuid4().hex}.tmp"
+        body = json.dumps([uses, _encoded(results)], default=str)
         with contextlib.suppress(OSError):
-            try:
-                if not (self._folder / ".gitignore").exists():
-                    self._folder.mkdir(exist_ok=True)
-                    (self._folder / ".gitignore").write_text("*\n", encoding="ascii")
-                draft.write_bytes(checksum.encode() + b"\n" + body)
-                draft.replace(self._entry(file))
-            finally:
-                draft.unlink(missing_ok=True)
+            if not (self._folder / ".gitignore").exists():
+                self._folder.mkdir(exist_ok=True)
+                (self._folder / ".gitignore").write_text("*\n", encoding="ascii")
+            write_whole(self._entry(file), f"{self._checksum(file, body)}\n{body}")
 
 
 def _encoded(results: Results) -> dict[str, Any]:
