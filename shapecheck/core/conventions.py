@@ -74,6 +74,24 @@ class Inputs(Protocol):
     def record(self, name: str, **fields: Any) -> Any:
         """An object with these attributes, among unknown others."""
 
+    def function(self, result: Callable[..., Any]) -> Any:
+        """Something that the code may call, such as a record's method."""
+
+    def table(self, name: str, item: Any) -> Any:
+        """A mapping that has `item` under every key."""
+
+    def listing(self, name: str, item: Any) -> Any:
+        """A list of unknown length, of which `item` stands for every entry."""
+
+    def block_ids(self, table: Any, blocks: Any) -> Any:
+        """The same `array`, whose entries are known to lie from 0 to below `blocks`."""
+
+    def call_later(self, method: str, inputs: Callable[[], Mapping[str, Any]]) -> None:
+        """The engine will call this method of the class, if it has one, with these arguments by name.
+
+        It is checked at once, with all that is known here, and then leaves no trace.
+        """
+
     def produced_by(self, convention: "Convention", arguments: Mapping[str, Any], parameter: str) -> Any:
         """What the matching method of a neighbouring class returns for these arguments; None if there is none.
 

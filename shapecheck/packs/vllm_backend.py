@@ -17,7 +17,10 @@ CROSS_ATTENTION = ("ENCODER_DECODER", "CrossAttentionSpec")
 def batch(given: Inputs) -> Mapping[str, Any]:
     """The arguments of `build`. Up to vLLM 0.9 the counts are arguments of their own."""
     requests = given.count("num_reqs", low=1, usual=64)
-    tokens = given.count("num_actual_tokens", low=1, usual=2048, example=5, tokens=True)
+    return batch_of(given, requests, given.count("num_actual_tokens", low=1, usual=2048, example=5, tokens=True))
+
+
+def batch_of(given: Inputs, requests: Any, tokens: Any) -> Mapping[str, Any]:
     given.in_state("DecodeOnly", tokens, requests)
     offsets = given.offsets("query_start_loc", requests, tokens)
     lengths = given.lengths("seq_lens", offsets, usual=2048, block=128)
@@ -29,6 +32,7 @@ def batch(given: Inputs) -> Mapping[str, Any]:
     columns = given.amount("the columns of the block table", 1)
     given.at_most(lengths, columns * given.size("block_size", 128))
     table = given.array((given.amount("the rows of the block table", requests), columns), "int32", True)
+    table = given.block_ids(table, given.size("num_blocks", 4096))
     slots = given.array(
         (given.amount("the length of slot_mapping", tokens),), given.dtype("slots", "int32", "int64"), True
     )
@@ -77,7 +81,40 @@ def step(given: Inputs) -> Mapping[str, Any]:
         tensors = by_head(given, rows)
     else:
         tensors["self"] = layer(given)
+    keep_for_updates(given, scheduled["num_actual_tokens"])
     return {**tensors, "attn_metadata": metadata}
+
+
+def keep_for_updates(given: Inputs, tokens: Any) -> None:
+    """vllm-ascend captures `forward`, which appends a kernel's arguments to `attn_params`.
+
+    Before each replay, `update_graph_params` gets them back, with the metadata of another batch that is padded to the
+    same number of tokens.
+    """
+
+    def hold(entries: Any) -> None:
+        parameters = given.record("graph_params", attn_params=given.table("attn_params", entries))
+        for getter in ("get_graph_params", "get_draft_graph_params", "get_draft_graph_prefill_params"):
+            given.answers(getter, lambda: parameters)
+
+    def replay(stored: Any) -> Mapping[str, Any]:
+        hold(given.listing("attn_params", stored))
+        scheduled = batch_of(given, given.amount("the requests of a replayed batch", 1), tokens)
+        metadata = given.produced_by(BUILD, scheduled, "attn_metadata")
+        if metadata is None:
+            return {"num_tokens": tokens}
+        by_layer = given.table("attn_metadata", metadata)
+        return {
+            "num_tokens": tokens,
+            "forward_context": given.record("forward_context", attn_metadata=by_layer),
+            "draft_attn_metadatas": given.table("draft_attn_metadatas", by_layer),
+        }
+
+    def append(stored: Any) -> None:
+        given.call_later("update_graph_params", lambda: replay(stored))
+
+    hold(given.record("attn_params[...]", append=given.function(append)))
+    given.answers("weak_ref_tensors", lambda tensors: tensors)
 
 
 def layer(given: Inputs) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from shapecheck.core.rules import Finding
 from shapecheck.core.writing import write_whole
 from shapecheck.static.index import Index, Use
 from shapecheck.static.interpreter.records import Site
-from shapecheck.static.verdicts.results import Problem, Results
+from shapecheck.static.verdicts.results import Problem, Results, Verdicts
 
 FOLDER = ".shapecheck_cache"
 
@@ -96,12 +96,22 @@ class Cache:
 
 def _encoded(results: Results) -> dict[str, Any]:
     return {
-        "verdicts": [[*key, *verdict] for key, verdict in results.verdicts.items()],
+        "verdicts": _listed(results.verdicts),
+        "blind": [[function, _listed(verdicts)] for function, verdicts in results.blind.items()],
+        "called": sorted(results.called),
         "problems": [vars(p) | {"finding": dataclasses.asdict(p.finding)} for p in results.problems.values()],
         "calls": sorted(results.calls),
         "errors": results.errors,
         "files": results.files,
     }
+
+
+def _listed(verdicts: Verdicts) -> list[list[Any]]:
+    return [[*key, *verdict] for key, verdict in verdicts.items()]
+
+
+def _verdicts(listed: list[list[Any]]) -> Verdicts:
+    return {(_site(site), rule): (verdict, reason) for site, rule, verdict, reason in listed}
 
 
 @functools.lru_cache(maxsize=256)
@@ -115,7 +125,8 @@ def _site(fields: list[Any]) -> Site:
 
 def _decoded(data: dict[str, Any]) -> Results:
     results = Results(calls=set(map(_site, data["calls"])), errors=data["errors"], files=data["files"])
-    results.verdicts = {(_site(site), rule): (verdict, reason) for site, rule, verdict, reason in data["verdicts"]}
+    results.verdicts, results.called = _verdicts(data["verdicts"]), set(map(_site, data["called"]))
+    results.blind = {_site(function): _verdicts(listed) for function, listed in data["blind"]}
     for each in data["problems"]:
         finding = each["finding"] | {name: tuple(each["finding"][name]) for name in ("parameters", "values")}
         conditions = [(_site(site), text) for site, text in each["conditions"]]

@@ -73,7 +73,7 @@ class FileCheck:
         m.frames.append(m.scope)
         return m
 
-    def _interpret(self, function: Function, start: Callable[[Machine], Any]) -> None:
+    def _interpret(self, function: Function, start: Callable[[Machine], Any], is_blind: bool = False) -> None:
         m = self._machine()
         self.entered.add(function.node)
         try:
@@ -85,14 +85,23 @@ class FileCheck:
                 if m.limit > DISTANT_BUDGET:
                     self._undecided(function, "remaining-rules", self.stopped[function.node])
             else:
-                self.entered |= m.records.entered
-            self.judge.judge(self._without_mocked(m.records) if self.uses_mocks else m.records)
+                self.entered |= m.records.entered.keys()
+                self.results.called.update(map(_place_of, filter(self._is_served, m.records.entered.values())))
+            records = self._without_mocked(m.records) if self.uses_mocks else m.records
+            self.judge.judge(records, _place_of(function) if is_blind else None)
         except Exception as error:
             if sys.flags.dev_mode:
                 raise
             self.stopped[function.node] = "a fault in shapecheck"
             self._undecided(function, "remaining-rules", self.stopped[function.node])
             self.results.faults.append(f"{self.source.path}: {function.qualname} was not fully checked: {error!r:.200}")
+
+    def _is_served(self, callee: Function) -> bool:
+        """Whether this file's calls show what a function of another file is given. A test's calls do not."""
+        ours, theirs = (source.name.split(".") for source in (self.source, callee.source))
+        is_test = self.uses_mocks or any(part.startswith("test") for part in ours)
+        leads_to_check = callee.live is None and self.world.reach.leads_to_check(callee.source, callee.node)
+        return callee.source is not self.source and ours[0] == theirs[0] and not is_test and leads_to_check
 
     def _without_mocked(self, records: Records) -> Records:
         """A test may give anything to a kernel that it has replaced. Only contracts in its own source still apply."""
@@ -130,7 +139,7 @@ class FileCheck:
             calls.run(m, function, self._arguments(m, function))
 
         self.started.add(function.node)
-        self._interpret(function, start)
+        self._interpret(function, start, is_blind=True)
 
     def _check_body(self, function: Function, declared: decorated.Declared, rank: int, m: Machine) -> None:
         decorated.check_body(m, function, declared, self._arguments(m, function), rank)
@@ -189,6 +198,11 @@ class FileCheck:
             isinstance(callee, Function | Class) and decorated.declaration_of(self._machine(), callee) is not None
         )
         return is_decorated or self.world.contracted(getattr(callee, "dotted", None)) is not None
+
+
+def _place_of(function: Function) -> Site:
+    node = function.node
+    return Site(function.source.path, node.lineno, node.col_offset, node.lineno, function.qualname)
 
 
 def _uses_mocks(source: Source) -> bool:

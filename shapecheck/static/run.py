@@ -41,6 +41,7 @@ def check(files: Sequence[Path], cache_folder: Path | None, on_progress: Callabl
     total = Results()
     for file in files:
         total.include(by_file[file])
+    total.settle()
     return total
 
 

@@ -8,14 +8,24 @@ from shapecheck.core.conventions import Convention
 from shapecheck.static.contracts import conventions, neighbours
 from shapecheck.static.contracts.conventions import Entry
 from shapecheck.static.interpreter import calls
-from shapecheck.static.interpreter.definitions import Function
+from shapecheck.static.interpreter.definitions import Answer, Function
 from shapecheck.static.interpreter.machine import Machine
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import INDEX
-from shapecheck.static.symbolic.values import ABSENT, Choice, Opaque, Tensor, merge, one_of, unknown_tensor
+from shapecheck.static.symbolic.values import (
+    ABSENT,
+    BlockIds,
+    Choice,
+    Opaque,
+    Rows,
+    Tensor,
+    merge,
+    one_of,
+    unknown_tensor,
+)
 
 
 class Inputs:
@@ -35,7 +45,8 @@ class Inputs:
 
     def amount(self, name: str, low: Any) -> Any:
         amount = t.variable(name)
-        t.symbol_of(amount).facts.append(t.at_most(low, amount))
+        t.symbol_of(amount).facts.append(fact := t.at_most(low, amount))
+        self.m.learn(fact)
         return amount
 
     def either(self, name: str, yes: Any, no: Any) -> Any:
@@ -174,6 +185,27 @@ class Inputs:
         record.never_none = record.is_input = True
         record.children.update(fields)
         return record
+
+    def function(self, result: Callable[..., Any]) -> Any:
+        return Answer(result)
+
+    def table(self, name: str, item: Any) -> Any:
+        return self.record(name, **{"@item": item})
+
+    def listing(self, name: str, item: Any) -> Any:
+        return Rows(t.variable(f"the length of {name}", low=1), lambda _: item)
+
+    def block_ids(self, table: Any, blocks: Any) -> Any:
+        return table.view(storage=BlockIds(blocks))
+
+    def call_later(self, method: str, inputs: Callable[[], Mapping[str, Any]]) -> None:
+        m, cls = self.m, self.entry.cls
+        found = cls and m.world.class_member(cls, method)
+        if not isinstance(found, Function) or m.silent:
+            return
+        with m.tentatively(), m.changed(answers=dict(m.answers), states=dict(m.states)):
+            given, bound = inputs(), calls.unknown_arguments(m, found)
+            calls.run(m, found, bound | {name: given[name] for name in bound if name in given})
 
     def produced_by(self, convention: Convention, given: Mapping[str, Any], parameter: str) -> Any:
         m, cls = self.m, self.entry.cls

@@ -22,7 +22,10 @@ def annotated_names(entry: Entry, parameter: str) -> set[str]:
 def beside(
     m: Machine, cls: Class, endings: Sequence[str], fits: Callable[[Class], bool], wanted: set[str]
 ) -> Class | None:
-    """The one fitting class known to the module of `cls`, or of a base. Those that mention `wanted` go first."""
+    """The one fitting class known to the module of `cls`, or of a base.
+
+    Those that are defined there go first, and of them those that mention `wanted`.
+    """
     for base in m.world.ancestry(cls)[0]:
         defined = [
             m.world.global_name(base.source, name)
@@ -30,6 +33,7 @@ def beside(
             if _is_class(found) or any(ending in name for ending in endings)
         ]
         found = [other for other in defined if isinstance(other, Class) and fits(other)]
+        found = [other for other in found if other.source is base.source] or found
         found = [other for other in found if wanted & summary_of(other.node).names] or found
         if found:
             scores = [_shared_start(other.node.name, base.node.name) for other in found]

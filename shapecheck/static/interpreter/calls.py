@@ -5,7 +5,7 @@ from typing import Any
 
 from shapecheck.core.conventions import CAPTURE_CALLS
 from shapecheck.static.interpreter import objects
-from shapecheck.static.interpreter.definitions import Class, Frame, Function, Method, Partial, Super, summary_of
+from shapecheck.static.interpreter.definitions import Answer, Class, Frame, Function, Method, Partial, Super, summary_of
 from shapecheck.static.interpreter.machine import GRAPH, Exhausted, Machine, Unmodelled, last_name
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import terms as t
@@ -38,6 +38,8 @@ def _call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
 
     if m.answers and (answer := m.answers.get(last_name(callee))) and (result := answer(*args, **kwargs)) is not None:
         return result
+    if isinstance(callee, Answer):
+        return callee.give(*args, **kwargs)
     if isinstance(callee, Partial):
         return call(m, callee.callee, [*callee.args, *args], callee.kwargs | kwargs)
     if isinstance(callee, Class):
@@ -241,7 +243,7 @@ def run(m: Machine, function: Function, bound: dict[str, Any], on_return: Any = 
         m.put((frame, name), value)
     frame.start = m.mark()
     if not m.silent:
-        m.records.entered.add(function.node)
+        m.records.entered[function.node] = function
     captures = not CAPTURE_CALLS.keys().isdisjoint(summary_of(function.node).called)
     m.frames.append(frame)
     try:

@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from shapecheck.static.interpreter.definitions import Class
+from shapecheck.static.interpreter.definitions import Class, Function
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.operators import is_array
 from shapecheck.static.interpreter.records import Cut
@@ -103,6 +103,8 @@ def _subscript(m: Machine, value: Any, index: Any) -> Any:
         return python.setting(m, index)
     if isinstance(value, Opaque) and (value.dotted or "").startswith(_GENERIC):
         return Generic(str(value.dotted), index if isinstance(index, tuple) else (index,))
+    if isinstance(value, Opaque) and "@item" in value.children:
+        return value.children["@item"]
     if isinstance(value, Opaque) and "fields" in value.children:
         return subscript(m, tuple(m.get((value, name)) for name in value.children["fields"]), index)
     if isinstance(value, tuple | str):
@@ -203,9 +205,19 @@ def _with_item(m: Machine, held: Any, index: Any, item: Any) -> Any:
     return m.opaque(held, item, kind="other" if isinstance(held, dict) else "list")
 
 
+def _iterated(m: Machine, value: Any) -> Any:
+    """What an instance's `__iter__` goes through."""
+    from shapecheck.static.interpreter.calls import call
+
+    if not isinstance(value, Opaque) or value.cls is None:
+        return value
+    method = m.world.class_member(value.cls, "__iter__")
+    return call(m, method, [value], {}) if isinstance(method, Function) else value
+
+
 def rows(m: Machine, value: Any) -> tuple[Any, ...] | Rows:
     """The items of an iterable: a tuple if their number is known."""
-    held = m.settle(m.contents(value))
+    held = m.settle(m.contents(_iterated(m, value)))
     if isinstance(held, tuple | Rows):
         return held
     if isinstance(held, str) and len(held) <= 64:
@@ -247,5 +259,5 @@ def unpack(m: Machine, value: Any, count: int, star: int | None) -> tuple[Any, .
         middle = m.opaque(held, kind="list") if rest is None else m.box(rest)
         return (*map(item, range(star)), middle, *(item(length - count + at) for at in range(star + 1, count)))  # type: ignore[index]
 
-    found: tuple[Any, ...] = m.each(value, lambda option: m.each(m.contents(option), apply))
+    found: tuple[Any, ...] = m.each(value, lambda option: m.each(m.contents(_iterated(m, option)), apply))
     return found

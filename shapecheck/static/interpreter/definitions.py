@@ -2,6 +2,7 @@
 
 import ast
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -111,6 +112,21 @@ class Class:
     def decorators(self) -> list[str]:
         return [name_of(node.func if isinstance(node, ast.Call) else node) for node in self.node.decorator_list]
 
+    @functools.cached_property
+    def made_on_demand(self) -> frozenset[str]:
+        """Attributes that one method without arguments makes if they are None, and that no other method uses."""
+        methods = [node for node in self.node.body if isinstance(node, Definition) and node.name != "__init__"]
+        found = set()
+        for method in methods:
+            for node in method.body if len(method.args.args) == 1 and not method.args.kwonlyargs else ():
+                match node:
+                    case ast.If(ast.Compare(ast.Attribute(ast.Name(), name), [ast.Is()], [ast.Constant(None)])):
+                        is_private = sum(name in summary_of(other).names for other in methods) == 1
+                        stores = [n for n in descendants(method) if isinstance(getattr(n, "ctx", None), ast.Store)]
+                        outside = [n for n in stores if name_of(n) == name and n not in descendants(node)]
+                        found |= {name} if is_private and not outside else set()
+        return frozenset(found)
+
 
 @dataclass(frozen=True)
 class Module:
@@ -137,6 +153,13 @@ class Method:
 
     receiver: Any
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Answer:
+    """A function of the engine, for which a convention gives the result."""
+
+    give: Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)

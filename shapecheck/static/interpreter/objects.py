@@ -5,7 +5,7 @@ from typing import Any
 
 from shapecheck.core import dtypes
 from shapecheck.core.conventions import TOKEN_FIELDS
-from shapecheck.static.index import Source
+from shapecheck.static.index import Source, statements, targets_of
 from shapecheck.static.interpreter.definitions import Class, Function, Method, Module, Partial, Super, name_of
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
@@ -72,6 +72,8 @@ def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
         owner = next((cls for cls in order if name in cls.annotated), None)
         if isinstance(member, Function | Class) or (member is not ABSENT and _is_class_constant(order, name)):
             return _bound(m, member, value, value.cls, name)
+        if any(name in cls.made_on_demand and _starts_as_none(cls, name) for cls in order):
+            return None  # The first call stands for all.
         if owner is not None:
             value.children[name] = annotated(m, f"{value.name}.{name}", owner.annotated[name].annotation, owner.source)
     elif tensors.is_tensor_attribute(value, name):
@@ -84,6 +86,13 @@ def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
     if name in TOKEN_FIELDS and isinstance(child.number, Term):
         t.symbol_of(child.number).tags.add("tokens")
     return child
+
+
+def _starts_as_none(cls: Class, name: str) -> bool:
+    inits = [node for node in cls.bindings.get("__init__", ()) if isinstance(node, ast.FunctionDef)]
+    stores = [s for init in inits for s in statements(init.body) if name in map(name_of, targets_of(s))]
+    values = [getattr(store, "value", None) for store in stores]
+    return bool(values) and all(isinstance(value, ast.Constant) and value.value is None for value in values)
 
 
 def _is_class_constant(order: list[Class], name: str) -> bool:

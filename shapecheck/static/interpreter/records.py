@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shapecheck.core.rules import Finding, Rule
+from shapecheck.static.interpreter.definitions import Function
 from shapecheck.static.interpreter.state import Assumption
 from shapecheck.static.symbolic.terms import Bool, Int, Term
 
@@ -78,4 +79,4 @@ class Records:
     cuts: list[Cut] = field(default_factory=list)
     calls: dict[Site, str] = field(default_factory=dict)
     unchecked: list[tuple[tuple[Site, ...], str, str]] = field(default_factory=list)
-    entered: set[ast.AST] = field(default_factory=set)
+    entered: dict[ast.AST, Function] = field(default_factory=dict)

@@ -209,6 +209,7 @@ def _together(m: Machine, iterables: list[Any]) -> Any:
     )
 
 
+builtin("iter")(lambda m, iterable: iterable if isinstance(iterable, tuple) else m.opaque(iterable))
 builtin("zip")(lambda m, *iterables, strict=False: _together(m, list(iterables)))
 
 

@@ -15,7 +15,7 @@ from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import INDEX
-from shapecheck.static.symbolic.values import Box, Opaque, Tensor
+from shapecheck.static.symbolic.values import BlockIds, Box, Opaque, Tensor
 
 
 def word(name: str) -> Callable[[F], F]:
@@ -92,6 +92,14 @@ def each_at_most(m: Machine, values: Any, high: Any) -> Any:
 def blocks_needed(m: Machine, key_lengths: Any, block_size: Any) -> Any:
     size = m.constant(block_size)
     return sequences.total(m.sequence(key_lengths).map(lambda length: t.divide(length + size - 1, size)))
+
+
+@word("blocks_in_range")
+def blocks_in_range(m: Machine, table: Any, key_lengths: Any, block_size: Any, blocks: Any) -> Any:
+    entries = _array(m, table)
+    if not isinstance(entries.storage, BlockIds) or m.epoch(entries) is not None:
+        raise Unmodelled
+    return t.any_of(t.at_most(entries.storage.blocks, m.integer(blocks)), t.flag("the block table's entries"))
 
 
 @word("on_host")

@@ -128,6 +128,17 @@ def _with_model_sizes(full: list[Bool], conditions: Sequence[Bool]) -> list[Bool
     ]
 
 
+def _signs_of_products(conditions: Sequence[Bool]) -> list[Bool]:
+    """The least that should be known of a product that is taken as one more unknown."""
+
+    def facts(condition: Term) -> list[Bool]:
+        products = [term for term in parts_of([condition]) if term.op == "product"]
+        return [t.implies(t.all_of(*[t.below(0, factor) for factor in p.args]), t.below(0, p)) for p in products]
+
+    goal = conditions[0] if conditions else True
+    return t.memo(("signs", goal), lambda: facts(goal)) if type(goal) is Term and not goal.is_linear else []
+
+
 def _instance(guard: Bool, length: Int, body: Bool, index: Int) -> Bool:
     return t.implies(t.all_of(guard, t.at_most(0, index), t.below(index, length)), rewriting.at_index(body, index))
 
@@ -202,6 +213,7 @@ class Solver:
                 for term in full
                 if isinstance(term, Term)
             )
+            full += _signs_of_products(conditions) if is_linear else []
             self._answers[key] = (self._linear if is_linear else self._general).solve(full, mentioned, values)
         if self._answers[key] is None:
             raise Undecided

@@ -128,6 +128,13 @@ class Tensor:
         return self.view(**{"values": None, "storage": object(), "epoch": None, **changes})
 
 
+@dataclass(eq=False)
+class BlockIds:
+    """The storage of a tensor whose entries lie from 0 to below `blocks`."""
+
+    blocks: Int
+
+
 def unknown_shape(name: str, sources: Iterable[Symbol] = ()) -> Seq:
     rank = t.variable(f"{name}.ndim", low=0, sources=sources)
     t.symbol_of(rank).preferred.append(t.at_most(1, rank))

@@ -32,16 +32,17 @@ class Judge:
         self.solver = Solver()
         self.spent: Counter[tuple[Site, str]] = Counter()
 
-    def judge(self, records: Records) -> None:
+    def judge(self, records: Records, blind: Site | None) -> None:
+        """`blind` is the function that the run started at, if nothing was known about its arguments."""
         self.results.calls |= {site for site in records.calls if site.path in self.checked}
         for obligation in records.obligations:
-            self._judge(obligation, records)
+            self._judge(obligation, records, blind)
         for sites, finding, example in records.warnings:
             if sites[-1].path in self.checked and not self._is_waived(finding.rule, sites):
                 self.results.add(Problem(sites[-1], finding, list(sites[:-1]), example))
         for sites, rule, reason in records.unchecked:
             if sites and sites[-1].path in self.checked:
-                self.results.note(sites[-1], rule, UNDECIDED, reason)
+                self.results.note(sites[-1], rule, UNDECIDED, reason, blind)
 
     def _is_waived(self, rule: str, sites: Sequence[Site]) -> bool:
         if rule in self.world.settings.ignore:
@@ -53,7 +54,7 @@ class Judge:
             if "shapecheck:" in text
         )
 
-    def _judge(self, obligation: Obligation, records: Records) -> None:
+    def _judge(self, obligation: Obligation, records: Records, blind: Site | None) -> None:
         rule, sites = obligation.rule.name, obligation.sites
         own = [at for at, site in enumerate(sites) if site.path in self.checked]
         is_here = bool(own) and own[-1] == len(sites) - 1
@@ -65,7 +66,7 @@ class Judge:
             return
         if not obligation.counted and not _is_worth_judging(obligation):
             return
-        wants_proof = is_here and obligation.counted and self.results.verdicts.get((site, rule), (PROVED,))[0] == PROVED
+        wants_proof = is_here and obligation.counted and self.results.is_open_to_proof(site, rule, blind)
         try:
             outcome = self._outcome(obligation, records, wants_proof) if obligation.condition is not True else None
         except Undecided:
@@ -76,7 +77,7 @@ class Judge:
             outcome.site, outcome.trace = site, [other for other in sites if other is not site]
             self.results.add(outcome)
         elif is_here and obligation.counted:
-            self.results.note(site, rule, UNDECIDED if outcome else PROVED, outcome or "")
+            self.results.note(site, rule, UNDECIDED if outcome else PROVED, outcome or "", blind)
 
     def _outcome(self, obligation: Obligation, records: Records, wants_proof: bool) -> Problem | str | None:
         """The problem, the reason why it is undecided, or None if it is proved."""

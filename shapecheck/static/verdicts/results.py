@@ -7,6 +7,7 @@ from shapecheck.core.rules import Finding
 from shapecheck.static.interpreter.records import Site
 
 PROVED, UNDECIDED, VIOLATED = range(3)
+Verdicts = dict[tuple[Site, str], tuple[int, str]]
 
 
 @dataclass
@@ -28,10 +29,13 @@ class Problem:
 class Results:
     """`verdicts` has the worst verdict for each site and rule, with the reason if that is undecided.
 
-    `accepted` counts the problems that a baseline has taken out.
+    Verdicts that come from starting a function on unknown arguments wait in `blind`, under that function, until it is
+    known whether another file has `called` it. `accepted` counts the problems that a baseline has taken out.
     """
 
-    verdicts: dict[tuple[Site, str], tuple[int, str]] = field(default_factory=dict)
+    verdicts: Verdicts = field(default_factory=dict)
+    blind: dict[Site, Verdicts] = field(default_factory=dict)
+    called: set[Site] = field(default_factory=set)
     problems: dict[tuple[Site, str], Problem] = field(default_factory=dict)
     calls: set[Site] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
@@ -39,9 +43,14 @@ class Results:
     files: int = 0
     accepted: int | None = None
 
-    def note(self, site: Site, rule: str, verdict: int, reason: str = "") -> None:
-        if verdict > self.verdicts.get((site, rule), (-1, ""))[0]:
-            self.verdicts[site, rule] = verdict, reason
+    def note(self, site: Site, rule: str, verdict: int, reason: str = "", blind: Site | None = None) -> None:
+        verdicts = self.verdicts if blind is None else self.blind.setdefault(blind, {})
+        if verdict > verdicts.get((site, rule), (-1, ""))[0]:
+            verdicts[site, rule] = verdict, reason
+
+    def is_open_to_proof(self, site: Site, rule: str, blind: Site | None) -> bool:
+        earlier = (self.verdicts, self.blind.get(blind, {}) if blind else {})
+        return all(verdicts.get((site, rule), (PROVED,))[0] == PROVED for verdicts in earlier)
 
     def add(self, problem: Problem) -> None:
         key = problem.site, problem.finding.rule
@@ -54,10 +63,21 @@ class Results:
             self.note(site, rule, verdict, reason)
         for problem in other.problems.values():
             self.add(problem)
+        self.blind |= other.blind
+        self.called |= other.called
         self.calls |= other.calls
         self.errors += other.errors
         self.faults += other.faults
         self.files += other.files
+
+    def settle(self) -> None:
+        """A function that another file calls is judged by those calls, as far as they reach."""
+        for is_called in (False, True):
+            judged = {site for site, _ in self.verdicts} if is_called else set()
+            for function in [function for function in self.blind if (function in self.called) == is_called]:
+                for (site, rule), (verdict, reason) in self.blind.pop(function).items():
+                    if site not in judged:
+                        self.note(site, rule, verdict, reason)
 
     def count(self, verdict: int) -> int:
         return sum(found == verdict for found, _ in self.verdicts.values())
