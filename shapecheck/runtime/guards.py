@@ -58,6 +58,11 @@ def _is_mock(thing: Any) -> bool:
     return isinstance(thing, getattr(sys.modules.get("unittest.mock"), "NonCallableMock", ()))
 
 
+def _is_triton_kernel(thing: Any) -> bool:
+    """It is launched as `kernel[grid](...)`, and compilers read its source, so no call of it could be seen."""
+    return any(kind.__module__.startswith("triton.runtime.") for kind in type(thing).__mro__)
+
+
 def _locate(name: str) -> tuple[Any, str] | None:
     """The loaded module or class that should hold the function, and its name there."""
     parts = name.split(".")
@@ -151,6 +156,10 @@ class _Guards:
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
         if patched := self._patched.get(id(target.__wrapped__ if isinstance(target, patching.Proxy) else target)):
             patched[1].add_name(name)
+            return
+        if _is_triton_kernel(target):
+            remedy = "write the contract for the function that launches it"
+            warn_once(f"{spelling} is a Triton kernel, which cannot be guarded; {remedy}")
             return
         if not callable(target) or _is_mock(target) or isinstance(target, patching.Proxy | SelfChecking):
             return
