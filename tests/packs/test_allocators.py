@@ -1,6 +1,6 @@
 import pytest
 
-from tests.packs.calls import call, found
+from tests.packs.calls import call, found, returned
 
 
 @pytest.mark.parametrize(
@@ -22,3 +22,17 @@ def test_the_budget_is_on_bytes(op, fits, too_large):
 
 def test_a_negative_size():
     assert found(call("torch.ones", {"size": [2, -1]})) == "negative-size"
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "result"),
+    [
+        ("ones", {"size": [2, 0]}, "float32[2, 0]"),
+        ("full", {"size": [3], "fill_value": 1, "dtype": {"torch_dtype": "int8"}}, "int8[3]"),
+        ("eye", {"n": 2, "dtype": {"torch_dtype": "bool"}}, "bool[2, 2]"),
+        ("arange", {"end": 5}, "int64[5]"),
+        ("arange", {"start": 3, "end": 10, "step": 2, "dtype": {"torch_dtype": "int32"}}, "int32[4]"),
+    ],
+)
+def test_results(op, kwargs, result):
+    assert returned(call(f"torch.{op}", kwargs)) == result

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.packs.calls import call, found, t
+from tests.packs.calls import call, found, returned, t
 
 APPLY = "torch_npu.npu_apply_rotary_pos_emb"
 ANY_LAYOUT = {"chip": "950"}
@@ -41,6 +41,20 @@ CALLS = [
     (STEP | table(1, 6, 8, 128), {}, "rotary-positions-mismatch"),
     (STEP | table(2, 6, 1, 128), {}, "rotary-positions-mismatch"),
     (STEP | {"key": t(1, 5, 2, 128)}, {}, "rotary-positions-mismatch"),
+    (STEP | {"key": t(1, 7, 2, 128)}, {}, "rotary-positions-mismatch"),
+    *[(step(2) | {"key": t(batch, 6, 2, 128)}, {}, "rotary-positions-mismatch") for batch in (1, 3)],
+    (step(3) | table(2, 6, 1, 128), {}, "rotary-positions-mismatch"),
+    (TOKENS_FIRST | {"key": t(6, 3, 2, 128)}, ANY_LAYOUT, "rotary-positions-mismatch"),
+    (step(6, 2) | {"layout": "SBND"}, {}, "rotary-not-portable?"),
+    *[(STEP | {name: t(1, 6, 0, 128)}, {}, "rotary-not-portable?") for name in ("query", "key")],
+    (STEP | {"key": t(1, 6, 2, 256)}, {}, "head-width-mismatch"),
+    (STEP | table(1, 1, 6, 1, 128), {}, "rank-mismatch"),
+    (step(width=7), ANY_LAYOUT, "rotary-head-size"),
+    (step(width=1025) | table(1, 6, 1, 1024), ANY_LAYOUT, "rotary-head-size"),
+    (step(width=8) | {"rotary_mode": "quarter"}, ANY_LAYOUT, ""),
+    (STEP | {"rotary_mode": "quarter"}, {"chip": "A3"}, "rotary-mode-not-portable?"),
+    (STEP | table(1, 6, 1, 64), {"torch-npu": "2.10.0"}, "rotary-not-portable?"),
+    (step(width=256) | table(1, 6, 1, 64), {"cann": "9.1.0"}, "rotary-not-portable? rotary-width-mismatch"),
     (PACKED | table(8, 1, 128), {}, "rotary-positions-mismatch"),
     (HEADS_FIRST | table(2, 6, 1, 128), ANY_LAYOUT, "rotary-positions-mismatch"),
     (step(2) | table(1, 6, 1, 128), {}, "rotary-not-portable?"),
@@ -61,6 +75,7 @@ def test_rules(kwargs, versions, rules):
 
 
 def test_the_results_describe_query_and_key():
+    assert returned(call(APPLY, PACKED)) == "bfloat16[6, 8, 128] bfloat16[6, 2, 128]"
     swapped = {"query": {"result_of": 0, "index": 1}, "key": {"result_of": 0, "index": 0}}
     assert found(call(APPLY, STEP), call(APPLY, STEP | swapped)) == ""
     assert found(call(APPLY, STEP), call(APPLY, step(tokens=5) | swapped)) == "rotary-positions-mismatch"

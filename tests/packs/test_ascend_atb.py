@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from shapecheck import ContractViolation, guard
-from tests.packs.calls import call, found, ints, judge, t
+from tests.packs.calls import altered, call, found, ints, judge, returned, t
 from tests.packs.test_ascend_attention import kv
 
 RING = "torch_npu.atb.npu_ring_mla"
@@ -39,6 +39,13 @@ RING_TABLE = [
     (FIRST | {"value": t(12, 2, 512)}, "unsupported-head-size"),
     (FIRST | {"q_rope": t(12, 8, 32)}, "rope-shape"),
     (FIRST | {"value": t(13, 2, 128)}, "key-value-mismatch"),
+    *[(FIRST | {"k_nope": t(12, 2, width)}, "unsupported-head-size") for width in (64, 192)],
+    (FIRST | {"q_nope": t(12, 8, 64)}, "unsupported-head-size"),
+    (FIRST | {"value": t(12, 2, 64)}, "unsupported-head-size"),
+    *[(FIRST | {"q_rope": t(*shape)}, "rope-shape") for shape in ((12, 8, 128), (12, 1, 64))],
+    *[(FIRST | {"k_rope": t(12, 2, width)}, "rope-shape") for width in (32, 128)],
+    *[(FIRST | {"head_num": heads}, "head-count-mismatch") for heads in (0, 4)],
+    (FIRST | {"kv_head_num": -1}, "heads-not-divisible"),
     (FIRST | {"kv_head_num": 0}, "head-count-mismatch"),
     (FIRST | {"kv_head_num": 3}, "heads-not-divisible"),
     (FIRST | {"k_rope": t(12, 2, 64, dtype="float16")}, "mixed-dtypes"),
@@ -50,6 +57,15 @@ RING_TABLE = [
     (FIRST | {"seqlen": host([5, 7], dtype="uint32")}, ""),
     (FIRST | {"seqlen": host([[5, 7]])}, "lengths-shape"),
     (FIRST | {"seqlen": host([13, -1])}, "negative-length"),
+    (FIRST | {"seqlen": host([[13, -1], [5, 7]])}, "negative-length"),
+    (FIRST | {"seqlen": host([[5, 7], [5, -1]])}, "negative-length"),
+    (FIRST | {"seqlen": host([[5, 8], [5, 7]])}, "lengths-exceed-rows"),
+    (FIRST | {"seqlen": t(2, 2, 1, dtype="int32", device="cpu")}, "lengths-shape"),
+    (CAUSAL | {"seqlen": host([[0, 0], [5, 7]])}, "ring-causal-lengths rows-never-written?"),
+    (CAUSAL | {"seqlen": host([[1, 0], [1, 0]])}, "rows-never-written?"),
+    (CAUSAL | {"mask": t(1, 1, 512, 512)}, "mask-not-512"),
+    (CAUSAL | {"seqlen": host([[5, 3, 4], [5, 3, 4]]), "mask": t(3, 512, 512)}, ""),
+    (FIRST | {"mask": t(2 * 512 * 512 + 1)}, "mask-larger-than-needed?"),
     (FIRST | {"seqlen": host([5, 12])}, "lengths-exceed-rows"),
     (FIRST | {"seqlen": host([[5, 7], [5, 8]])}, "lengths-exceed-rows"),
     (FIRST | {"seqlen": host([5, 6])}, "rows-never-written?"),
@@ -63,6 +79,12 @@ RING_TABLE = [
     (FIRST | {"mask": t(1, 512, 512)}, "mask-batch-mismatch"),
     (FIRST | {"mask": t(1024, 1024)}, "mask-larger-than-needed?"),
     (LATER | {"pre_out": None}, "ring-previous-step"),
+    (LATER | {"prev_lse": None}, "ring-previous-step"),
+    (LATER | {"pre_out": t(13, 8, 128)}, "ring-previous-step"),
+    (altered(LATER, "pre_out", dtype="float32"), "ring-previous-step"),
+    (FIRST | {"mask_type": "no_mask", "calc_type": "calc_type_first_ring"}, ""),
+    *[(FIRST | {option: "default"}, "unknown-ring-option") for option in ("mask_type", "calc_type")],
+    (FIRST | {"output": t(12, 8, 128), "softmax_lse": t(8, 12)}, "output-mismatch"),
     (LATER | {"prev_lse": t(8, 12)}, "ring-previous-step"),
     (FIRST | {"kernel_type": "kernel_type_default"}, "unknown-ring-option"),
     (FIRST | {"input_layout": "TND"}, "unknown-ring-option"),
@@ -80,6 +102,10 @@ def wide(width, block_size):
     return DECODE | caches(8, block_size, 2, width) | {"query": t(2, 8, width), "out": t(2, 8, width)}
 
 
+def wide_nz(width, block_size):
+    return cast(wide(width, block_size) | caches(8, width // 8, block_size, 16), "float16")
+
+
 PAGED_TABLE = [
     (DECODE, ""),
     (NZ_DECODE, ""),
@@ -88,6 +114,12 @@ PAGED_TABLE = [
     (DECODE | {"num_heads": 4}, "head-count-mismatch"),
     (DECODE | caches(8, 128, 8, 64) | {"num_kv_heads": 0}, ""),
     (DECODE | caches(8, 2, 128, 64), "cache-shape"),
+    *[(DECODE | caches(8, 128, *heads), "cache-shape") for heads in ((1, 64), (2, 32), (2, 16))],
+    (DECODE | caches(8, 8, 2, 64) | {"context_lens": ints([16, 8])}, "lengths-on-device"),
+    (wide(16, 2) | {"context_lens": host([4, 2])}, ""),
+    (DECODE | caches(8, 128, 1, 64) | {"num_kv_heads": 1}, ""),
+    (DECODE | {"block_table": ints([[1, 8], [3, 0]])}, "block-id-out-of-range"),
+    (NZ_DECODE | {"value_cache": t(8, 4, 128, 16, dtype="float16")}, "key-value-mismatch"),
     (DECODE | {"value_cache": t(7, 128, 2, 64)}, "key-value-mismatch"),
     (DECODE | caches(8, 128, 2, 64, dtype="int8"), "mixed-dtypes"),
     (cast(NZ_DECODE, "bfloat16"), "unsupported-on-chip"),
@@ -102,13 +134,18 @@ PAGED_TABLE = [
     (DECODE | {"value_cache": t(8, 128, 2, 32)}, "output-mismatch"),
     (DECODE | {"out": t(2, 8, 64, stride=[1024, 128, 1])}, "written-tensor-strided"),
     (wide(576, 128), ""),
-    (wide(592, 128), "unsupported-head-size"),
+    (wide(577, 128), "unsupported-head-size"),
+    (wide(577, 128) | {"value_cache": t(8, 128, 2, 64), "out": t(2, 8, 64)}, "unsupported-head-size"),
+    (DECODE | {"value_cache": t(8, 128, 2, 577), "out": t(2, 8, 577)}, "unsupported-head-size"),
+    (wide_nz(256, 64) | {"context_lens": ints([128, 9])}, ""),
+    (wide_nz(264, 32) | {"context_lens": ints([64, 9])}, "unsupported-head-size"),
     (wide(256, 256), ""),
-    (wide(272, 256), "unsupported-block-size"),
+    (wide(257, 129), "unsupported-block-size"),
     (cast(NZ_DECODE | caches(8, 8, 256, 16), "float16"), ""),
     (cast(NZ_DECODE | caches(8, 8, 272, 16), "float16"), "unsupported-block-size"),
     (DECODE | {"query": t(1, 8, 64), "out": t(1, 8, 64)}, "too-few-decode-rows?"),
     (DECODE | {"query": t(4, 8, 64)}, "too-few-decode-rows?"),
+    (DECODE | {"out": t(4, 8, 64)}, "too-few-decode-rows?"),
 ]
 
 STORE = kv(3, 2, 64) | caches(4, 128, 2, 64) | {"slot_indices": ints([0, 7, 511])}
@@ -123,6 +160,13 @@ WRITE_TABLE = [
     (STORE | kv(0, 2, 64) | {"slot_indices": ints([])}, "nothing-to-cache"),
     (STORE | caches(4, 2, 128, 64), "cache-shape"),
     (STORE | caches(4, 4, 128, 16), "cache-shape"),
+    (STORE | caches(4, 16, 128, 16), "cache-shape"),
+    (NZ_STORE | {"value_cache": t(4, 16, 128, 8)}, "cache-shape"),
+    (STORE | {"key_cache": t(4, 128, 2, 48)}, "cache-shape"),
+    (STORE | {"value_cache": t(3, 128, 2, 64)}, "key-value-mismatch"),
+    (STORE | {"value_cache": t(4, 256, 2, 64)}, "key-value-mismatch"),
+    (STORE | {"slot_indices": ints([0, 1])}, "one-slot-per-row"),
+    (STORE | kv(1, 2, 64) | {"slot_indices": ints([0])}, ""),
     (STORE | {"value_cache": t(4, 8, 128, 16)}, "cache-shape"),
     (STORE | {"value_cache": t(4, 64, 2, 64)}, "key-value-mismatch"),
     (NZ_STORE | {"value_cache": t(5, 8, 128, 16)}, "key-value-mismatch"),
@@ -148,6 +192,15 @@ FLASH_TABLE = [
     (PREFILL | kv(12, 128), "rank-mismatch"),
     (PREFILL | {"value": t(13, 2, 64)}, "key-value-mismatch"),
     (FLAT | {"key": t(12, 64)}, "head-width-mismatch"),
+    (FLAT | {"key": t(12, 256)}, "head-width-mismatch"),
+    (FLAT | {"query": t(12, 513)}, "head-count-mismatch"),
+    (PREFILL | {"query": t(12, 4, 64), "out": t(12, 4, 64)}, "head-count-mismatch"),
+    (FLAT | {"out": t(12, 256)}, "output-mismatch"),
+    (PREFILL | kv(1, 12, 2, 64) | {"query": t(1, 12, 8, 64)}, "rank-mismatch"),
+    (PREFILL | {"mask": t(7)}, "rank-mismatch"),
+    (PREFILL | kv(12, 2, 64, dtype="float16"), "mixed-dtypes"),
+    (PREFILL | {"mask": t(6, 7)}, "mask-shorter-than-request"),
+    (PREFILL | {"mask": t(1, 1, 16, 4)}, ""),
     (FLAT | {"value": t(12, 64), "out": t(12, 256)}, ""),
     (PREFILL | {"value": t(12, 2, 32)}, "output-mismatch"),
     (PREFILL | {"out": t(12, 8, 64, dtype="float16")}, "output-mismatch"),
@@ -175,6 +228,14 @@ ROTARY_TABLE = [
     (BATCHED, ""),
     (ROTATE | {"key": t(3, 2, 64)}, "rotated-tensor-rank"),
     (ROTATE | {"key": t(4, 128)}, "position-count-mismatch"),
+    (ROTATE | {"key": t(2, 128)}, "position-count-mismatch"),
+    (ROTATE | {"query": t(3, 1, 6, 64), "key": t(1, 3, 3, 64)}, ""),
+    (ROTATE | {"query": t(3, 1, 4, 64), "key": t(1, 3, 3, 64)}, "rotary-hidden-size"),
+    (ROTATE | {"query": t(3, 4096), "key": t(3, 4096), "cos_sin_cache": t(100, 4096)}, ""),
+    *[(ROTATE | {"cos_sin_cache": t(100, width)}, "unsupported-head-size") for width in (15, 4097)],
+    (ROTATE | {"head_size": 32, "is_neox_style": False}, "interleaved-head-size"),
+    (cast(ROTATE, "float16") | {"cos_sin_cache": t(100, 64)}, "mixed-dtypes"),
+    (altered(ROTATE, "key", stride=[768, 1]), "written-tensor-strided"),
     (ROTATE | {"positions": ints([0, 1])}, "position-count-mismatch"),
     (ROTATE | {"cos_sin_cache": t(100, 16)}, ""),
     (ROTATE | {"cos_sin_cache": t(100, 8)}, "unsupported-head-size"),
@@ -193,6 +254,7 @@ ROTARY_TABLE = [
     (ROTATE | {"query": t(3, 512, stride=[768, 1])}, "written-tensor-strided"),
 ]
 
+NOT_NZ = [(8, 128, 8), (8, 128, 32), (4, 128, 16), (16, 128, 16)]
 TABLES = {RING: RING_TABLE, PAGED: PAGED_TABLE, WRITE: WRITE_TABLE, FLASH: FLASH_TABLE, ROTARY: ROTARY_TABLE}
 
 
@@ -207,6 +269,9 @@ def test_rules(op, kwargs, rules):
     [
         (RING, FIRST, "A3", ""),
         (RING, FIRST, "950", "unsupported-on-chip"),
+        (RING, FIRST, "310P", "unsupported-on-chip"),
+        *[(PAGED, cast(DECODE | caches(8, *shape), "float16"), "310P", "cache-shape") for shape in NOT_NZ],
+        (FLASH, PREFILL | {"mask": t(4, 4)}, "310P", ""),
         (PAGED, NZ_DECODE, "310P", ""),
         (PAGED, NZ_DECODE, "A2", "cache-shape"),
         (PAGED, cast(DECODE, "float16"), "310P", "cache-shape"),
@@ -228,6 +293,8 @@ def test_the_workspace_query_has_the_rules_of_its_kernel():
     query = f"{PAGED}_get_workspace"
     assert found(call(query, DECODE), call(PAGED, DECODE | {"workspace": {"result_of": 0}})) == ""
     assert found(call(query, DECODE | {"num_heads": 4})) == "head-count-mismatch"
+    assert found(call(query, DECODE | caches(8, 128, 8, 64) | {"num_kv_heads": 0})) == ""
+    assert returned(call(query, DECODE)).startswith("uint8[")
 
 
 @pytest.mark.parametrize(

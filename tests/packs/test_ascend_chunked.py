@@ -1,6 +1,6 @@
 import pytest
 
-from tests.packs.calls import call, found, ints, t
+from tests.packs.calls import altered, call, found, ints, t
 
 SPLITFUSE, QLENS = "torch_npu._npu_paged_attention_splitfuse", "torch_npu._npu_flash_attention_qlens"
 
@@ -39,6 +39,10 @@ PREFIX = BASE | {"mask": t(128, 128), "seq_len": host([1, 12]), "context_lens": 
         (CHUNKS | rows(16, 8, 128), "chunk-rows-padded?"),
         (ON_310P | rows(16, 8, 128, dtype="float16"), "chunk-rows-padded?"),
         (CHUNKS | rows(12, 8, 128), "lengths-exceed-rows"),
+        *[(CHUNKS | {name: t(12, 8, 128)}, "lengths-exceed-rows too-few-decode-rows?") for name in ("query", "out")],
+        (CHUNKS | caches(8, 128, 8, 128) | {"num_kv_heads": 0}, ""),
+        (CHUNKS | {"seq_len": host([14, -1]), "mask": t(201, 201)}, "negative-length"),
+        (CHUNKS | {"mask": t(11, 201)}, "chunk-mask-rows? mask-shorter-than-request"),
         (CHUNKS | {"seq_len": host([13, 0])}, ""),
         (CHUNKS | {"context_lens": host([200, 0])}, "context-shorter-than-chunk?"),
         (CHUNKS | {"mask": t(13, 201, dtype="int8")}, "mask-not-query-dtype"),
@@ -58,6 +62,24 @@ def test_splitfuse(kwargs, rules):
         *[(PREFIX | change, "") for change in ({}, rows(16, 8, 128), rows(13, 1024), caches(8, 128, 256))],
         (PREFIX | {"seq_len": host([1, 12], "uint32"), "context_lens": host([129, 12], "uint32")}, ""),
         (PREFIX | {"seq_len": host([1, 12], "int64")}, "index-dtype"),
+        (altered(PREFIX, "seq_len", "context_lens", dtype="int64"), "index-dtype"),
+        (altered(PREFIX, "seq_len", dtype="uint32"), "index-dtype"),
+        (altered(PREFIX, "seq_len", device="npu:0"), "lengths-on-device"),
+        (PREFIX | caches(1, 8, 128, 2, 128), "rank-mismatch"),
+        (PREFIX | caches(8, 128, 2, 128, dtype="float16"), "mixed-dtypes"),
+        (PREFIX | caches(8, 128, 8, 128) | {"num_kv_heads": 0}, ""),
+        (PREFIX | caches(8, 128, 3, 128) | {"num_kv_heads": 3}, "heads-not-divisible"),
+        (PREFIX | {"num_kv_heads": 1}, "head-count-mismatch"),
+        (PREFIX | rows(13, 8, 64), "head-width-mismatch"),
+        (PREFIX | caches(8, 128, 2, 80) | rows(13, 8, 80), ""),
+        (PREFIX | caches(8, 129, 2, 128), "unsupported-block-size"),
+        (altered(PREFIX, "out", stride=[2048, 128, 1]), "written-tensor-strided"),
+        *[(PREFIX | {"seq_len": host(given)}, "prefix-batch-mismatch") for given in ([1], [1, 12, 0])],
+        (PREFIX | {"block_table": ints([[1, 2]])}, "prefix-batch-mismatch"),
+        (PREFIX | {"seq_len": host([1, 0]), "context_lens": host([129, 0])}, ""),
+        (PREFIX | {"seq_len": host([1, -1]), "context_lens": host([129, 127])}, "negative-length"),
+        (PREFIX | {"context_lens": host([129, -1])}, "context-shorter-than-chunk? negative-length prefix-not-aligned"),
+        (PREFIX | {"block_table": ints([[1, 8], [3, 0]])}, "block-id-out-of-range"),
         (PREFIX | rows(1, 13, 8, 128), "rank-mismatch"),
         (PREFIX | {"num_kv_heads": 4}, "head-count-mismatch"),
         (PREFIX | rows(13, 1023), "head-count-mismatch"),
@@ -87,3 +109,7 @@ def test_310p():
     assert found(call(SPLITFUSE, ON_310P), versions=chip) == ""
     assert found(call(SPLITFUSE, ON_310P | {"seq_len": host([13, 0])}), versions=chip) == "request-without-queries"
     assert found(call(QLENS, PREFIX), versions=chip) == "unsupported-on-chip"
+
+
+def test_950_has_no_prefix_kernel():
+    assert found(call(QLENS, PREFIX), versions={"chip": "950"}) == "unsupported-on-chip"

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.packs.calls import call, found, t
-from tests.packs.test_ascend_attention import DENSE, FUSED, MLA, PACKED, PAGED, kv
+from tests.packs.calls import altered, call, found, returned, t
+from tests.packs.test_ascend_attention import DENSE, FUSED, MLA, PACKED, PAGED, kv, packed
 
 V2 = "torch_npu.npu_fused_infer_attention_score_v2"
 NAMES = {
@@ -32,6 +32,10 @@ TABLE = [
     (v2(PACKED) | SINK, ""),
     (v2(PACKED) | {"learnable_sink": t(2)}, "learnable-sink-shape"),
     (v2(PACKED) | {"learnable_sink": t(8, 1)}, "learnable-sink-shape"),
+    (v2(PACKED) | {"learnable_sink": t(9)}, "learnable-sink-shape"),
+    (v2(packed(1, width=129)) | SINK, "learnable-sink-not-portable?"),
+    (v2(PACKED) | SINK | {"quant_scale_out": t(1)}, "learnable-sink-not-portable?"),
+    (kv(2, 32, 63) | {"query": t(2, 1, 63), "softmax_scale": 0.125}, ""),
     (v2(PACKED) | {"learnable_sink": t(8, dtype="float32")}, "learnable-sink-not-portable?"),
     (v2(DENSE) | SINK, "learnable-sink-not-portable?"),
     (v2(PACKED) | SINK | kv(12, 2, 128) | {"query": t(12, 8, 128)}, ""),
@@ -39,6 +43,7 @@ TABLE = [
     (TREE, ""),
     (TREE | {"atten_mask": t(144, dtype="bool")}, "tree-mask?"),
     (TREE | {"atten_mask": None}, "tree-mask?"),
+    *[(TREE | {"atten_mask": t(*shape, dtype="bool")}, "tree-mask?") for shape in ((73,), (74, 1))],
     (v2(PACKED) | {"sparse_mode": 9, "atten_mask": t(74, dtype="bool")}, "tree-mask?"),
     (DENSE_TREE | {"atten_mask": t(2, 4, 4, dtype="bool")}, ""),
     (DENSE_TREE | {"atten_mask": t(4, 4, dtype="bool")}, "tree-mask?"),
@@ -82,6 +87,7 @@ def test_overloads_and_workspace_queries(op, kwargs):
     ("kwargs", "elsewhere", "on_950"),
     [
         (PAGED, "", ""),
+        *[(altered(PACKED, name, stride=[256, 128, 1]), "strided-key?", "strided-key-refused") for name in kv()],
         (PACKED | kv(12, 2, 64, stride=[256, 128, 1]), "strided-key?", "strided-key-refused"),
         (MLA | {"key_rope": t(8, 1, 128, 64, stride=[16384, 1, 128, 1])}, "strided-key?", "strided-key-refused"),
         (PAGED | {"block_table": t(3, 2, dtype="int32")}, "per-request-surplus?", "surplus-table-rows-refused"),
@@ -92,3 +98,21 @@ def test_950_refuses_what_others_may_take(kwargs, elsewhere, on_950):
     for made in (call(FUSED, kwargs), call(V2, v2(kwargs))):
         assert found(made) == found(made, versions={"chip": "A3"}) == elsewhere
         assert found(made, versions={"chip": "950"}) == on_950
+
+
+@pytest.mark.parametrize(
+    ("query", "code", "result"),
+    [
+        ("int8", 1, "int8"),
+        ("int8", 5, "float16"),
+        ("int8", 23, "float8_e5m2"),
+        ("int8", 24, "float8_e4m3fn"),
+        ("uint8", 290, "uint8"),
+        ("uint8", 291, "float8_e5m2"),
+        ("uint8", 292, "float8_e4m3fn"),
+        ("float8_e4m3fn", None, "float16"),
+    ],
+)
+def test_out_dtype_may_be_a_number_of_torch_npu(query, code, result):
+    kwargs = altered(v2(PACKED), "query", dtype=query) | {"dequant_scale_query": t(1), "out_dtype": code}
+    assert returned(call(V2, kwargs)) == f"{result}[12, 8, 64] float32[0]"

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.packs.calls import call, found, ints, judge, t
+from tests.packs.calls import altered, call, found, ints, judge, returned, t
 
 GATHER, LOAD = "torch_npu.npu_gather_pa_kv_cache", "torch_npu.atb.npu_paged_cache_load"
 CACHES = {"key_cache": t(8, 128, 1, 512), "value_cache": t(8, 128, 1, 64)}
@@ -16,6 +16,7 @@ ALLOCATED = CACHES | {"block_table": TABLE, "context_lens": ints([200, 9])}
 LOADED = ALLOCATED | buffers(209)
 UNREAD = {"block_tables": t(2, 2, dtype="int32"), "seq_lens": t(2, dtype="int32"), "seq_offset": t(2, dtype="int32")}
 CHUNK = GATHERED | {"seq_lens": ints([128, 0]), "seq_offset": ints([128, 512])}
+ONE_ROW = GATHERED | {"block_tables": ints([[1, 2]]), "seq_lens": ints([200]), "seq_offset": ints([0, -1])}
 INT8_KEYS = {"key_cache": t(8, 128, 1, 512, dtype="int8"), "key": t(209, 1, 512, dtype="int8")}
 
 
@@ -36,6 +37,15 @@ INT8_KEYS = {"key_cache": t(8, 128, 1, 512, dtype="int8"), "key": t(209, 1, 512,
         (GATHERED | {"seq_lens": ints([0, 129])}, "block-id-out-of-range"),
         (GATHERED | {"block_tables": t(2, 0, dtype="int32"), "seq_lens": ints([0, 0])}, "gather-without-requests?"),
         (GATHERED | buffers(208), "gather-buffer-too-short"),
+        (GATHERED | {"key": t(208, 1, 512)}, "gather-buffer-too-short"),
+        (GATHERED | {"value": t(208, 1, 64)}, "gather-buffer-too-short"),
+        (ONE_ROW, ""),
+        (ONE_ROW | {"block_tables": ints([[1]]), "seq_lens": ints([128])}, ""),
+        (GATHERED | {"block_tables": ints([[1, 8], [3, 0]])}, "block-id-out-of-range"),
+        (GATHERED | {"seq_lens": ints([0, 200, 209, 0]), "is_seq_lens_cumsum": True}, "gather-lengths-without-rows?"),
+        *[(altered(CHUNK, name, dtype="int16"), "index-dtype") for name in ("block_tables", "seq_offset")],
+        (GATHERED | {"key_cache": t(8, 0, 1, 512), "value_cache": t(8, 0, 1, 64)}, "unsupported-block-size"),
+        (CHUNK | {"seq_offset": ints([-1, 0])}, "gather-offset-inside-block? negative-length"),
         (GATHERED | {"value": t(209, 1, 512)}, "gather-buffer-shape"),
         (GATHERED | {"key_cache": INT8_KEYS["key_cache"]}, "gather-buffer-shape"),
         (GATHERED | {"value_cache": t(8, 64, 1, 64)}, "key-value-mismatch"),
@@ -60,6 +70,13 @@ def test_gather(kwargs, rules):
         (LOADED | {"context_lens": ints([200, 9, 0])}, "length-count-mismatch"),
         (LOADED | {"seq_starts": ints([0, 0, 0])}, "length-count-mismatch"),
         (LOADED | {"value": None}, "gather-buffer-missing"),
+        (LOADED | {"key": None}, "gather-buffer-missing"),
+        *[(LOADED | {name: ints([0])}, "length-count-mismatch") for name in ("context_lens", "seq_starts")],
+        (LOADED | {"block_table": ints([[1, 2, 0], [8, 0, 0]])}, "block-id-out-of-range"),
+        (LOADED | {"key": t(256, 1, 512)}, "key-value-mismatch"),
+        (LOADED | {"key": t(209, 1, 64)}, "gather-buffer-shape"),
+        (ALLOCATED | {"value_cache": t(9, 128, 1, 64)}, "key-value-mismatch"),
+        (ALLOCATED | {"key_cache": t(8, 128, 1, 8)}, "cache-token-unaligned"),
         (LOADED | {"value": t(256, 1, 64)}, "key-value-mismatch"),
         (LOADED | buffers(208), "gather-buffer-too-short"),
         (LOADED | {"context_lens": t(2, dtype="int32"), "value": t(209, 2, 32)}, "gather-buffer-shape"),
@@ -80,3 +97,7 @@ def test_allocated_buffers_have_a_row_for_each_token():
     again = LOADED | {"key": {"result_of": 0, "index": 0}, "value": {"result_of": 0, "index": 1}}
     assert found(call(LOAD, ALLOCATED), call(LOAD, again)) == ""
     assert found(call(LOAD, ALLOCATED), call(LOAD, again | {"context_lens": ints([200, 10])})) != ""
+
+
+def test_given_buffers_are_returned_whole():
+    assert returned(call(LOAD, LOADED | buffers(256))) == "bfloat16[256, 1, 512] bfloat16[256, 1, 64]"

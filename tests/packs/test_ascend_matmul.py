@@ -3,7 +3,7 @@ import pytest
 from shapecheck.packs.ascend.quant_matmul import npu_quant_matmul
 from shapecheck.packs.ascend.transpose_matmul import npu_transpose_batchmatmul
 from shapecheck.vocabulary import dtype, tensor
-from tests.packs.calls import call, found, judge, t
+from tests.packs.calls import altered, call, found, judge, returned, t
 
 TRANSPOSED, QUANT = "torch_npu.npu_transpose_batchmatmul", "torch_npu.npu_quant_matmul"
 NEW_CANN, OLD_CANN, NEW_TORCH = {"cann": "9.1.0"}, {"cann": "8.5.0"}, {"torch-npu": "2.10.0.post4"}
@@ -19,6 +19,12 @@ def batch_first(batch, inner, columns):
 
 UP = rows_first(16, 512, 128) | {"perm_y": [1, 0, 2]}
 SCALED = rows_first(16, 512, 128, dtype="float16") | {"scale": t(2048, dtype="int64")}
+
+
+def scaled(batch, inner, columns):
+    return rows_first(batch, inner, columns, dtype="float16") | {"scale": t(batch * columns, dtype="uint64")}
+
+
 FLIPPED = {"weight": t(16, 128, 512), "perm_x2": [0, 2, 1]}
 
 TRANSPOSED_CALLS = [
@@ -51,6 +57,19 @@ TRANSPOSED_CALLS = [
     (batch_first(128, 512, 128), {}, ""),
     (batch_first(2, 65536, 128), NEW_CANN, "matmul-axis-too-long"),
     (batch_first(2, 128, 65536), NEW_CANN, "matmul-axis-too-long"),
+    (batch_first(65535, 65535, 65535), NEW_CANN, ""),
+    (batch_first(65536, 128, 128), NEW_CANN, "matmul-axis-too-long"),
+    (scaled(3, 128, 21845), NEW_CANN, ""),
+    (scaled(512, 16, 128), NEW_CANN, "matmul-axis-too-long"),
+    (scaled(512, 16, 128), {"chip": "950"}, ""),
+    (scaled(128, 512, 128), NEW_CANN, "matmul-axis-too-long"),
+    (altered(SCALED, "input", "weight", dtype="bfloat16"), {}, "matmul-quant-dtype"),
+    (UP | {"weight": t(8, 512, 128)}, {}, "matmul-batch-mismatch"),
+    (UP | {"weight": t(16, 1024, 128)}, {}, "matmul-inner-mismatch"),
+    (UP | {"perm_y": [2, 0, 1]}, {}, "unsupported-permutation"),
+    (UP | {"batch_split_factor": -1}, {}, "batch-split-factor"),
+    (rows_first(3, 512, 128) | {"batch_split_factor": None}, {}, ""),
+    (batch_first(2, 128, 100), {}, "matmul-needs-newer-cann?"),
     (batch_first(2, 100, 128), {}, "matmul-needs-newer-cann?"),
     (batch_first(2, 100, 128), NEW_CANN, ""),
     (batch_first(2, 64, 128), {}, ""),
@@ -82,6 +101,27 @@ BATCHED = STATIC | {"x1": int8(3, 4, 64)}
 QUANT_CALLS = [
     *[(base, {}, "") for base in (STATIC, DYNAMIC, FOUR_BIT, BATCHED)],
     (STATIC | {"x1": int8(64)}, {}, "matmul-rank"),
+    (STATIC | {"x2": int8(64)}, {}, "matmul-rank"),
+    (STATIC | {"x1": int8(1, 1, 1, 1, 4, 64), "x2": int8(1, 1, 1, 1, 64, 32)}, {}, ""),
+    (STATIC | {"x1": int8(1, 1, 1, 1, 1, 4, 64)}, {}, "matmul-rank"),
+    (STATIC | {"x2": int8(1, 1, 1, 1, 1, 64, 32)}, {}, "matmul-rank"),
+    (STATIC | {"x2": t(64, 32)}, {}, "operand-not-quantised"),
+    (STATIC | {"x2": int8(512, 32)}, {}, "matmul-inner-mismatch"),
+    (STATIC | {"scale": floats(31)}, {}, "matmul-scale-shape"),
+    (STATIC | {"offset": floats(1), "output_dtype": 1}, {}, ""),
+    (STATIC | {"output_dtype": 3}, {}, ""),
+    (STATIC | {"output_dtype": 6}, {}, "matmul-quant-dtype"),
+    (STATIC | {"scale": t(32, dtype="uint64")}, {}, "quant-dtypes-not-portable?"),
+    (STATIC | {"bias": floats(32)}, {}, ""),
+    (STATIC | {"bias": t(32, dtype="float16")} | result("float16"), {}, "quant-dtypes-not-portable?"),
+    (BATCHED | {"bias": t(32)}, {}, ""),
+    (STATIC | {"x1": int8(2, 3, 4, 64), "bias": t(2, 1, 32)}, {}, "matmul-bias-shape"),
+    (STATIC | {"x2": int8(64, 0), "scale": floats(1)}, {}, "matmul-empty?"),
+    (STATIC | {"x1": int8(1, 1), "x2": int8(1, 1), "scale": floats(1)}, {}, ""),
+    (STATIC | {"x1": int8(4, 65535), "x2": int8(65535, 32)}, {}, ""),
+    (DYNAMIC | {"x2": int8(64, 65535), "scale": floats(65535)}, NEW_TORCH, ""),
+    (DYNAMIC | WIDE, NEW_CANN | {"chip": "310P"}, "matmul-axis-too-long"),
+    (altered(DYNAMIC | WIDE, "scale", dtype="int64") | result("float16"), NEW_CANN, "matmul-axis-too-long"),
     (STATIC | {"scale": t(32, device="cpu")}, {}, "tensor-not-on-npu"),
     (STATIC | {"x1": t(4, 64)}, {}, "operand-not-quantised"),
     (STATIC | {"x2": int8(48, 32)}, {}, "matmul-inner-mismatch"),
@@ -144,6 +184,10 @@ def test_quantised(kwargs, versions, rules):
         {"x2": t(64, 4, dtype="int32")},
         {"scale": t(1, 32, 2, dtype="uint8"), "scale_dtype": 293, "group_sizes": [1, 1, 32]},
         {"scale": floats(2, 32)},
+        *[{name: 290} for name in ("x1_dtype", "x2_dtype", "scale_dtype", "pertoken_scale_dtype")],
+        {"group_sizes": [1, 1, 32]},
+        {"y_scale": floats(32)},
+        {"x1": int8(3, 4, 64), "x2": int8(2, 1, 64, 32)},
         {"x1": int8(2, 1, 4, 64), "x2": int8(3, 64, 32)},
     ],
 )
@@ -162,3 +206,17 @@ def test_results():
     packed = tensor((4, 8), "int32"), tensor((64, 4), "int32"), tensor((32,), "int64")
     product = npu_quant_matmul(*packed, output_dtype=5)
     assert (product.shape, dtype(product)) == ((4, 32), "float16")
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "described"),
+    [
+        (TRANSPOSED, UP, "bfloat16[8, 16, 128]"),
+        (TRANSPOSED, UP | {"batch_split_factor": 2}, "bfloat16[2, 8, 1024]"),
+        (QUANT, BATCHED | {"x2": int8(3, 64, 32)}, "bfloat16[3, 4, 32]"),
+        (QUANT, BATCHED | {"x2": int8(1, 64, 32)}, "bfloat16[3, 4, 32]"),
+        (QUANT, STATIC | {"x1": int8(1, 4, 64), "x2": int8(3, 64, 32)}, "bfloat16[3, 4, 32]"),
+    ],
+)
+def test_batch_axes_of_the_result(op, kwargs, described):
+    assert returned(call(op, kwargs)) == described

@@ -19,6 +19,7 @@ OP = "vllm_gaudi.extension.bucketing.linear.warmup_range"
         ([-1, 128, 500], "bucket-min-negative"),
         ([1, 0, 500], "bucket-step-not-positive"),
         ([1, 128], "bucket-config-form"),
+        ([1, 128, 500, 9], "bucket-config-form"),
         ([1, 128, 500.0], "bucket-config-form"),
     ],
 )
