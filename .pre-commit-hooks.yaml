@@ -1,7 +1,7 @@
 - id: shapecheck
   name: shapecheck
   description: Check calls to attention kernels against their contracts, without running the code.
-  entry: shapecheck check
+  entry: shapecheck check --force-exclude
   language: python
   types: [python]
   # One process, so that a contract declared in one file applies to the others.

@@ -140,6 +140,8 @@ def lengths(value: Any) -> list[int]:
     """A sequence or tensor of integers as a list. If it cannot be read, only `len` of it works."""
     if type(value) is list:
         return value
+    if isinstance(value, Unknown):
+        return value  # type: ignore[return-value]
     try:
         found = _values(value)
     except Unreadable as reason:
@@ -150,15 +152,16 @@ def lengths(value: Any) -> list[int]:
 @Term()
 def differences(offsets: Sequence[int], start: int | None = None) -> list[int]:
     """The length of each request, from cumulative lengths. Give `start=0` if they lack a leading zero."""
-    if isinstance(offsets, Unknown):
-        return Unknown(offsets._reason, max(len(offsets) - (start is None), 0))  # type: ignore[return-value]
-    ends = offsets if start is None else [start, *offsets]
+    found: Any = lengths(offsets)
+    if isinstance(found, Unknown):
+        return Unknown(found._reason, max(len(found) - (start is None), 0))  # type: ignore[return-value]
+    ends = found if start is None else [start, *found]
     return list(map(operator.sub, ends[1:], ends))
 
 
 @Term()
 def non_decreasing(values: Sequence[int]) -> bool | Broken:
-    if sorted(values) == (values if type(values) is list else list(values)):
+    if sorted(values := lengths(values)) == values:
         return True
     at = next(at for at in range(1, len(values)) if values[at] < values[at - 1])
     return Broken(f"{{0}} falls from {values[at - 1]} to {values[at]} at index {at}")
@@ -166,6 +169,7 @@ def non_decreasing(values: Sequence[int]) -> bool | Broken:
 
 @Term()
 def each_at_least(values: Sequence[int], low: int) -> bool | Broken:
+    values, low = lengths(values), low if type(low) is int else integer(low)
     if not values or (low == 0 and _all_unsigned(values)) or min(values) >= low:
         return True
     at = next(at for at, value in enumerate(values) if value < low)
@@ -174,8 +178,11 @@ def each_at_least(values: Sequence[int], low: int) -> bool | Broken:
 
 @Term()
 def each_at_most(values: Sequence[int], high: int | Sequence[int]) -> bool | Broken:
-    """`high` is one bound for all, or a list with a bound for each."""
-    if not isinstance(high, list) and (not values or max(values) <= high):  # type: ignore[operator]
+    """`high` is one bound for all, or a sequence with a bound for each."""
+    values = lengths(values)
+    if type(high) is not int:
+        high = lengths(high) if isinstance(high, Sequence) or getattr(high, "ndim", None) else integer(high)
+    if not isinstance(high, list) and (not values or max(values) <= high):
         return True
     bounds: Any = high if isinstance(high, list) else itertools.repeat(high)
     for at, (value, bound) in enumerate(zip(values, bounds, strict=False)):
@@ -187,6 +194,8 @@ def each_at_most(values: Sequence[int], high: int | Sequence[int]) -> bool | Bro
 @Term()
 def each_between(values: Sequence[int], low: int, high: int, where: Sequence[int] | None = None) -> bool | Broken:
     """Both bounds are allowed. With `where`, only the values beside its non-zero entries count."""
+    values, low, high = lengths(values), integer(low), integer(high)
+    where = None if where is None else lengths(where)
     counted = values if where is None else list(itertools.compress(values, where))
     if not counted or (low <= min(counted) and max(counted) <= high):
         return True
@@ -196,13 +205,13 @@ def each_between(values: Sequence[int], low: int, high: int, where: Sequence[int
 
 @Term()
 def each_plus(values: Sequence[int], amount: int) -> list[int]:
-    return list(map(operator.add, values, itertools.repeat(amount)))
+    return list(map(operator.add, lengths(values), itertools.repeat(integer(amount))))
 
 
 @Term()
 def distinct(values: Sequence[int]) -> bool | Broken:
     """Whether no value comes twice. Negative ones, which mark padding, may."""
-    ordered = sorted(values)
+    ordered = sorted(values := lengths(values))
     used = ordered[bisect.bisect_left(ordered, 0) :]
     twice = next(itertools.compress(used, map(operator.eq, used, used[1:])), None)
     if twice is None:
@@ -215,7 +224,7 @@ def distinct(values: Sequence[int]) -> bool | Broken:
 def same_values(left: Sequence[int], right: Sequence[int]) -> bool | Broken:
     if len(left) != len(right):
         return Broken(f"{{0}} has {len(left)} entries, but {{1}} has {len(right)}")
-    if list(left) == list(right):
+    if (left := lengths(left)) == (right := lengths(right)):
         return True
     at = next(at for at in range(len(left)) if left[at] != right[at])
     return Broken(f"{{0}} has {left[at]} at index {at}, but {{1}} has {right[at]}")
@@ -223,7 +232,7 @@ def same_values(left: Sequence[int], right: Sequence[int]) -> bool | Broken:
 
 @Term("{0} needs {value} blocks")
 def blocks_needed(key_lengths: Sequence[int], block_size: int) -> int:
-    return -sum([length // -block_size for length in key_lengths])
+    return -sum([length // -block_size for length in lengths(key_lengths)])
 
 
 @Term()
@@ -236,7 +245,7 @@ def blocks_in_range(table: Any, key_lengths: int | Sequence[int], block_size: in
     import numpy as np
 
     entries = found.detach().cpu().numpy() if is_tensor(found) else np.asarray(found).reshape(table.shape)
-    by_row = [key_lengths] * len(entries) if isinstance(key_lengths, int) else list(key_lengths)
+    by_row = [key_lengths] * len(entries) if isinstance(key_lengths, int) else list(lengths(key_lengths))
     if entries.size and entries.min() >= 0 and entries.max() < blocks:
         return True
     reach = np.asarray(by_row, dtype=np.int64)[: len(entries), None]

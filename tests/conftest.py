@@ -20,6 +20,7 @@ def _own_contracts(monkeypatch):
 
     packs.load_builtin()
     monkeypatch.setattr(registry, "_contracts", {name: dict(found) for name, found in registry._contracts.items()})
+    monkeypatch.setattr(registry, "_aliases", dict(registry._aliases))
     monkeypatch.setattr(enforce, "_told", set())
 
 

@@ -13,10 +13,11 @@ from shapecheck.cases.values import CaseError, check_keys, expect
 from shapecheck.core.described import Call
 from shapecheck.core.errors import SettingsError, suggestion
 from shapecheck.core.settings import parse_table
-from shapecheck.core.text import decode, show_bytes
+from shapecheck.core.text import decode, read_text
 
 FORMAT = 1
 MAX_BYTES = 64 * 2**20
+MAX_CONTAINERS = 200_000
 EXPECTATIONS = ("pass", "warning", "violation")
 _SETTINGS = ("versions", "memory-budget", "ignore")
 _TEXTS = ("title", "source", "note")
@@ -43,18 +44,24 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+def _is_crowded(text: str) -> bool:
+    """Each list or object takes some thirty times the memory of its brackets."""
+    return text.count("[") + text.count("{") > MAX_CONTAINERS
+
+
 def _load_json(path: Path) -> Any:
     try:
-        if path.exists() and not path.is_file():
-            raise CaseError("not a regular file")
-        if path.stat().st_size > MAX_BYTES:
-            raise CaseError(f"larger than the limit of {show_bytes(MAX_BYTES)}")
-        text = decode(path.read_bytes())
-        if not text.strip():
-            raise CaseError("the file is empty")
-        return json.loads(text, object_pairs_hook=_unique)
+        text = read_text(path, MAX_BYTES)
     except OSError as error:
         raise CaseError(f"cannot be read: {error.strerror}") from None
+    except ValueError as error:
+        raise CaseError(str(error)) from None
+    if not text.strip():
+        raise CaseError("the file is empty")
+    if _is_crowded(text):
+        raise CaseError(f"more than the limit of {MAX_CONTAINERS:,} lists and objects")
+    try:
+        return json.loads(text, object_pairs_hook=_unique)
     except json.JSONDecodeError as error:
         raise CaseError(f"not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}") from None
     except RecursionError:
@@ -131,10 +138,12 @@ def looks_like_case(path: Path) -> bool | None:
     if len(keys) < 2 and len(text) > 2**16:
         return False
     try:
+        if _is_crowded(text):
+            return {"format", "calls", "op", "kwargs"} <= keys
         data = json.loads(text)
     except (ValueError, RecursionError):
         return True if {"format", "calls"} <= keys or {"op", "kwargs"} <= keys else None
     if not isinstance(data, dict):
         return False
     marks = data.keys() & {"format", "calls", "expect", "blames"}
-    return len(marks) >= 2 or (bool(marks) and {"op", "kwargs"} <= keys)
+    return ("calls" in marks and len(marks) >= 2) or (bool(marks) and {"op", "kwargs"} <= keys)

@@ -16,6 +16,7 @@ from shapecheck.core.described import Call, Described, Record
 from shapecheck.core.errors import ContractError, suggestion
 from shapecheck.core.judgement import Judgement
 from shapecheck.core.rules import Finding
+from shapecheck.core.text import printable
 from shapecheck.core.unknown import Unknown
 
 
@@ -36,6 +37,9 @@ class Replay:
         if any(finding.level == "error" for finding in self.findings):
             return "violation"
         return "warning" if self.findings else "pass"
+
+    def skips(self) -> list[str]:
+        return [printable(f"skipped {rule}: {reason}") for rule, reason in self.skipped.items()]
 
     def difference(self) -> str | None:
         """How the outcome differs from what the case expects, if it does."""

@@ -11,10 +11,13 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from shapecheck.cases.files import FORMAT
-from shapecheck.cases.values import Encoder
-from shapecheck.core import registry
+from shapecheck.cases.files import FORMAT, parse_case
+from shapecheck.cases.replay import Replay, judge_calls
+from shapecheck.cases.values import CaseError, Encoder
+from shapecheck.core import registry, tally
+from shapecheck.core.contracts import ContractFault
 from shapecheck.core.described import Call, is_tensor
+from shapecheck.core.errors import ContractError
 from shapecheck.core.judgement import NO_ACCELERATOR, WAIVED, Judgement
 from shapecheck.core.origins import calls_on, origin_of
 from shapecheck.core.versions import installed
@@ -43,6 +46,8 @@ def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collec
     title = first.message if first in judgement.findings else first.rule
     blames = [name for finding in findings for name in finding.parameters if name in judgement.arguments]
     case = case_data(title, first.location, first.level, blames, settings_of(judgement), calls)
+    if unseen := _lost_on_replay(case):
+        case = {key: value for key, value in case.items() if key != "blames"} | {"expect": "pass", "note": unseen}
     with _turn_at(folder):
         names = [name for name in os.listdir(folder) if re.search(r"--[0-9a-f]{12}\.json$", name)]
         if path.name in names:
@@ -52,6 +57,20 @@ def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collec
             return None
         write(path, case)
     return path
+
+
+def _lost_on_replay(case: dict[str, Any]) -> str | None:
+    """Why a replay cannot see what was broken, as with floating-point values. Such a case must not fail for ever."""
+    outcome, before = Replay(Path()), tally.snapshot()
+    try:
+        judge_calls(parse_case(json.loads(json.dumps(case))), outcome)
+    except (CaseError, ContractError, ContractFault):
+        return None
+    finally:
+        tally.take_back(tally.snapshot() - before)
+    if outcome.findings or not outcome.skipped:
+        return None
+    return "The call broke a rule that a replay cannot judge: " + "; ".join(outcome.skips())
 
 
 def _stem(op: str, rule: str) -> str:

@@ -1,7 +1,9 @@
 """`shapecheck check`."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +11,7 @@ import click
 
 from shapecheck.core import settings
 from shapecheck.core.judgement import short_path
-from shapecheck.core.text import counted, printable
+from shapecheck.core.text import counted, printable, read_text
 
 if TYPE_CHECKING:
     from shapecheck.static.verdicts.results import Results
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 @click.option(
     "--exclude", metavar="PATTERN", multiple=True, help="Leave out of folders what matches, as in .gitignore."
 )
+@click.option("--force-exclude", is_flag=True, help="Leave out excluded files even if they are named.")
 @click.option("--baseline", type=click.Path(path_type=Path), help="Do not report the findings that this file holds.")
 @click.option("--update-baseline", is_flag=True, help="Write the present findings to the baseline first.")
 @click.option(
@@ -35,6 +38,7 @@ def check(
     form: str,
     undecided: bool,
     exclude: tuple[str, ...],
+    force_exclude: bool,
     baseline: Path | None,
     update_baseline: bool,
     save_cases: Path | None,
@@ -50,7 +54,7 @@ def check(
     if update_baseline and baseline is None:
         raise click.UsageError("--update-baseline needs --baseline FILE, or the baseline setting")
     accepted = Baseline(baseline, must_exist=not update_baseline) if baseline else None
-    files, errors = _files(paths, [(project, given.exclude), (Path.cwd(), exclude)])
+    files, errors = _files(paths, [(project, given.exclude), (Path.cwd(), exclude)], force_exclude)
     cache_folder = None if no_cache else project / cache.FOLDER
     if sys.stderr.isatty() and len(files) > 1:
         with click.progressbar(length=len(files), label="Checking", show_pos=True, file=sys.stderr) as bar:
@@ -64,20 +68,31 @@ def check(
         accepted.update(results, files)
     if accepted:
         accepted.apply(results)
-    notes = [_save(results, save_cases)] if save_cases else []
+    notes = [*_unread_settings(paths, given.file), *([_save(results, save_cases)] if save_cases else [])]
     click.echo(reports.FORMATS[form](results, undecided))
     for message in (*notes, *results.errors, *results.faults):
         click.echo(printable(f"shapecheck: {short_path(message)}"), err=True)
-    has_errors = any(problem.finding.level == "error" for problem in results.problems.values())
+    has_errors = any(problem.finding.level == "error" for problem in results.problems)
     raise SystemExit(2 if results.errors or results.faults else int(has_errors))
 
 
-def _files(paths: tuple[Path, ...], excluded: list[tuple[Path, tuple[str, ...]]]) -> tuple[list[Path], list[str]]:
-    """A file that is named is checked, whatever would leave it out of a folder."""
-    from shapecheck.static.files import Patterns, python_files
+def _unread_settings(paths: tuple[Path, ...], in_use: Path | None) -> Iterator[str]:
+    for file in dict.fromkeys(settings.file_above(Path(os.path.abspath(path))) for path in paths):
+        with contextlib.suppress(OSError, ValueError):
+            if file and file != in_use and "tool.shapecheck" in read_text(file, settings.MAX_BYTES):
+                yield f"{file}: its settings do not apply; they are read from the working directory upwards"
+
+
+def _files(
+    paths: tuple[Path, ...], excluded: list[tuple[Path, tuple[str, ...]]], is_forced: bool
+) -> tuple[list[Path], list[str]]:
+    """Unless exclusions are forced, a file that is named is checked, whatever would leave it out of a folder."""
+    from shapecheck.static.files import Patterns, is_excluded, python_files
 
     patterns, files, errors = [Patterns.of(base, lines) for base, lines in excluded if lines], [], list[str]()
     for path in paths:
+        if is_forced and is_excluded(Path(os.path.abspath(path)), patterns):
+            continue
         found = list(python_files(path, patterns, errors)) if os.path.isdir(path) else [Path(os.path.abspath(path))]
         errors += [] if found else [f"{path}: the folder holds no Python file that is not excluded or ignored"]
         files += found
@@ -87,7 +102,7 @@ def _files(paths: tuple[Path, ...], excluded: list[tuple[Path, tuple[str, ...]]]
 def _save(results: "Results", folder: Path) -> str:
     from shapecheck.cases import saving
 
-    cases = [(problem, problem.case) for problem in results.problems.values() if problem.case]
+    cases = [(problem, problem.case) for problem in results.problems if problem.case]
     try:
         for problem, case in cases:
             folder.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,12 @@ COLOURS = {"error": "red", "violation": "red", "warning": "yellow", "pass": "gre
 
 
 def finding_text(finding: Finding) -> str:
-    label, _, rest = str(finding).partition("]: ")
-    return click.style(f"{label}]", fg=COLOURS[finding.level], bold=True) + f": {rest}"
+    return coloured(finding.level, str(finding))
+
+
+def coloured(level: str, text: str) -> str:
+    label, _, rest = text.partition("]: ")
+    return click.style(f"{label}]", fg=COLOURS[level], bold=True) + f": {rest}"
 
 
 def finding_data(finding: Finding) -> dict[str, Any]:

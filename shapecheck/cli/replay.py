@@ -13,6 +13,7 @@ from shapecheck.cases.files import find_cases
 from shapecheck.cases.replay import Replay
 from shapecheck.cli.output import COLOURS, finding_data, finding_text
 from shapecheck.core.text import counted, printable
+from shapecheck.standins import installation
 
 
 @click.command()
@@ -20,6 +21,7 @@ from shapecheck.core.text import counted, printable
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
 def replay(paths: tuple[Path, ...], form: str) -> None:
     """Judge case files, or the cases in folders, against what each expects."""
+    installation.load_contracts()
     outcomes = list(_outcomes(paths))
     unread = [outcome for outcome in outcomes if outcome.error is not None]
     differing = [outcome for outcome in outcomes if outcome.error is None and outcome.difference()]
@@ -64,6 +66,5 @@ def _text(outcome: Replay) -> str:
     verdict = click.style(outcome.outcome, fg=COLOURS[outcome.outcome]) + ", as expected"
     if difference:
         verdict = click.style(f"FAILED, {printable(difference)}", fg="red", bold=True)
-    skips = [printable(f"skipped {rule}: {reason}") for rule, reason in outcome.skipped.items()]
-    details = [textwrap.indent(text, "  ") for text in (*map(finding_text, outcome.findings), *skips)]
+    details = [textwrap.indent(text, "  ") for text in (*map(finding_text, outcome.findings), *outcome.skips())]
     return "\n".join([f"{printable(str(outcome.path))}: {verdict}", *details])

@@ -24,10 +24,6 @@ def _place(site: Site) -> str:
     return f"{_path(site)}:{site.line}"
 
 
-def _problems(results: Results) -> list[Problem]:
-    return [results.problems[key] for key in sorted(results.problems)]
-
-
 def _undecided(results: Results) -> list[tuple[Site, str, str]]:
     return [(*key, reason) for key, (verdict, reason) in sorted(results.verdicts.items()) if verdict == UNDECIDED]
 
@@ -44,7 +40,7 @@ def _summary(results: Results) -> dict[str, int]:
 
 def _summary_text(results: Results) -> str:
     found = _summary(results)
-    errors = sum(problem.finding.level == "error" for problem in results.problems.values())
+    errors = sum(problem.finding.level == "error" for problem in results.problems)
     return (
         f"{counted(errors, 'error')}, {counted(len(results.problems) - errors, 'warning')} "
         f"in {counted(results.files, 'file')}; "
@@ -73,7 +69,7 @@ def _details(problem: Problem) -> list[str]:
 
 def _text(results: Results, undecided: bool) -> str:
     blocks = []
-    for problem in _problems(results):
+    for problem in results.problems:
         location = f"{_place(problem.site)} in {problem.site.function}"
         head = finding_text(dataclasses.replace(problem.finding, location=location, values=(), hint=""))
         blocks.append("\n".join([head, *(f"  {printable(line)}" for line in _details(problem))]) + "\n")
@@ -92,7 +88,7 @@ def _json(results: Results, undecided: bool) -> str:
         | finding_data(problem.finding)
         | {"counterexample": problem.counterexample, "trace": list(map(_site_data, problem.trace))}
         | {"conditions": [_site_data(site) | {"condition": text} for site, text in problem.conditions]}
-        for problem in _problems(results)
+        for problem in results.problems
     ]
     report: dict[str, Any] = {"findings": findings, "summary": _summary(results)}
     if undecided:
@@ -114,7 +110,7 @@ def _annotation(level: str, site: Site, title: str, lines: list[str]) -> str:
 def _github(results: Results, undecided: bool) -> str:
     lines = [
         _annotation(p.finding.level, p.site, p.finding.rule, [p.finding.message, *_details(p)])
-        for p in _problems(results)
+        for p in results.problems
     ]
     listed = _undecided(results) if undecided else []
     lines += [_annotation("notice", site, f"undecided: {rule}", [reason]) for site, rule, reason in listed]
@@ -140,7 +136,7 @@ def _message(text: str) -> dict[str, str]:
 
 def _sarif(results: Results, undecided: bool) -> str:
     entries = []
-    for problem in _problems(results):
+    for problem in results.problems:
         steps = [{"location": _location(site)} for site in (*problem.trace, problem.site)]
         entries.append(
             {
@@ -164,7 +160,7 @@ def _sarif(results: Results, undecided: bool) -> str:
             }
         )
     hints = {rule: "" for _, rule, _ in listed}
-    hints |= {problem.finding.rule: problem.finding.hint for problem in _problems(results)}
+    hints |= {problem.finding.rule: problem.finding.hint for problem in results.problems}
     rules = [{"id": rule, **({"help": {"text": hint}} if hint else {})} for rule, hint in sorted(hints.items())]
     notes = [{"level": "error", "message": _message(short_path(text))} for text in (*results.errors, *results.faults)]
     run = {

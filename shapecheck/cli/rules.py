@@ -2,19 +2,19 @@
 
 import click
 
-from shapecheck import packs
 from shapecheck.cli.output import COLOURS
 from shapecheck.core import registry
 from shapecheck.core.errors import ContractError, suggestion
 from shapecheck.core.rules import Rule
 from shapecheck.core.text import counted, printable
+from shapecheck.standins import installation
 
 
 @click.command()
 @click.argument("kernel", required=False)
 def rules(kernel: str | None) -> None:
     """List the functions that have contracts, or the rules of one. The end of its name is enough."""
-    packs.load()
+    installation.load_contracts()
     if kernel is None:
         width = max(map(len, registry.names()))
         for name in registry.names():

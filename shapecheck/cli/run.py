@@ -33,6 +33,7 @@ def run(ctx: click.Context, stand_ins: tuple[str, ...], replace_installed: bool,
     Exits with the command's code, or 1 if that is 0 and an error was recorded.
     """
     provided = installation.environment(installation.chosen(stand_ins, replace_installed)) if stand_ins else {}
+    installation.load_contracts()
     try:
         with tempfile.TemporaryDirectory(prefix="shapecheck-", ignore_cleanup_errors=True) as name:
             status = _wait_for(command, children.prepare(Path(name)) | provided)

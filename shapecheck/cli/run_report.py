@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 import click
 
-from shapecheck.cli.output import COLOURS
-from shapecheck.core import settings
+from shapecheck.cli.output import coloured
+from shapecheck.core import registry, settings
 from shapecheck.core.text import counted, printable
 from shapecheck.runtime.children import Outcome
 
@@ -16,8 +16,7 @@ _MAX_FINDINGS = 20
 def report(outcome: Outcome) -> Iterator[str]:
     tally = outcome.tally
     for level, text in outcome.findings[:_MAX_FINDINGS]:
-        label, _, rest = text.partition("]: ")
-        yield click.style(f"{label}]", fg=COLOURS[level], bold=True) + f": {rest}\n"
+        yield f"{coloured(level, text)}\n"
     if (more := len(outcome.findings) - _MAX_FINDINGS) > 0:
         yield f"... and {counted(more, 'more finding')}\n"
     yield f"shapecheck: {tally.headline()}"
@@ -25,6 +24,8 @@ def report(outcome: Outcome) -> Iterator[str]:
     yield from _table("violated", tally.violated)
     yield from (f"  {line}" for line in tally.skips())
     yield from _table("called, but without a contract", tally.uncovered)
+    if idle := registry.never_called(tally.calls):
+        yield printable(f"  your contracts that got no call: {', '.join(idle)}")
     for fault in outcome.faults:
         yield click.style(printable(f"shapecheck: a process ran WITHOUT GUARDS: {fault}"), fg="yellow", bold=True)
     if not tally.held and not tally.violated:

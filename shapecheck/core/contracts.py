@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from types import FunctionType
 from typing import Any, TypeVar
 
-from shapecheck.core import bodies, mismatches, registry, screen, specs, tally
+from shapecheck.core import bodies, mismatches, registry, screen, source, specs, tally
 from shapecheck.core.annotations import Reader
 from shapecheck.core.declaration import Declaration
 from shapecheck.core.errors import ContractError, nearest
@@ -36,8 +36,10 @@ def contract_for(
     `aliases` are other dotted names of that function. `renamed` maps keywords that it does not take to
     those that were probably meant. With `guarded=False`, guards leave the function alone.
     """
-    if not isinstance(name, str) or "." not in name or not all(map(str.isidentifier, name.split("."))):
-        raise ContractError(f"contract_for takes a dotted name such as 'package.function', not {name!r}")
+    aliases = (aliases,) if isinstance(aliases, str) else tuple(aliases)
+    for each in (name, *aliases):
+        if not isinstance(each, str) or "." not in each or not all(map(str.isidentifier, each.split("."))):
+            raise ContractError(f"contract_for takes a dotted name such as 'package.function', not {each!r}")
 
     def declare(function: F) -> F:
         plain = not inspect.isgeneratorfunction(function) and not inspect.iscoroutinefunction(function)
@@ -68,6 +70,7 @@ class Contract:
         self.is_builtin = function.__module__.startswith("shapecheck.packs.")
         self._declaration: Declaration | None = None
         if not self.is_builtin:
+            source.keep(function.__code__.co_filename, function.__globals__)
             try:
                 self._declaration = self._declare(last_chance=False)
             except Unresolved:

@@ -39,6 +39,10 @@ class ContractWarning(UserWarning):
     __module__ = "shapecheck"
 
 
+# What checking a call may raise on purpose. Anything else is a fault.
+MEANT = (ContractViolation, ContractError, ContractWarning)
+
+
 def nearest(word: object, valid: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_spelling = {name.lower(): name for name in sorted(valid)}
     matches = difflib.get_close_matches(str(word).lower(), by_spelling, n=1, cutoff=cutoff)

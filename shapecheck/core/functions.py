@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import inspect
 import linecache
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
@@ -29,6 +30,15 @@ def inner_code(code: CodeType) -> CodeType:
     return next(constant for constant in code.co_consts if isinstance(constant, CodeType))
 
 
+def _in_vllm() -> bool:
+    """vLLM opens the file of each function that it has compiled, unless that is `<string>`."""
+    return "vllm.envs" in sys.modules
+
+
+def is_generated(code: CodeType) -> bool:
+    return code.co_filename.startswith("<shapecheck") or (code.co_filename == "<string>" and _in_vllm())
+
+
 def generate(title: str, lines: Iterable[str], names: dict[str, Any]) -> FunctionType:
     """The function that `lines` define, with `names` as its globals, to which nothing is added.
 
@@ -37,6 +47,7 @@ def generate(title: str, lines: Iterable[str], names: dict[str, Any]) -> Functio
     source = "".join(f"{line}\n" for line in lines)
     file = f"<shapecheck {title} {zlib.crc32(source.encode()):08x}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    file = "<string>" if _in_vllm() else file
     return FunctionType(inner_code(compile(source, file, "exec", dont_inherit=True)), names)
 
 

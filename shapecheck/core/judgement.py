@@ -9,6 +9,7 @@ from typing import Any
 
 from shapecheck.core import settings, tally
 from shapecheck.core.errors import ContractError
+from shapecheck.core.functions import is_generated
 from shapecheck.core.rules import Finding, Rule
 from shapecheck.core.settings import Settings
 from shapecheck.core.waivers import waived_at
@@ -112,7 +113,7 @@ def _users_frame(frame: FrameType | None) -> FrameType | None:
 
 def _is_plumbing(frame: FrameType) -> bool:
     module = str(frame.f_globals.get("__name__"))
-    return frame.f_code.co_filename.startswith("<shapecheck") or module.partition(".")[0] in _PLUMBING
+    return is_generated(frame.f_code) or module.partition(".")[0] in _PLUMBING
 
 
 def short_path(file: str) -> str:

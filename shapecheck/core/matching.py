@@ -45,7 +45,7 @@ def read_traced(value: Any) -> Any:
     """`read` while tracing: even a list is off limits, as each new length would compile anew."""
     if isinstance(value, (int, float)):  # Dynamo cannot trace hasattr on a symbolic number.
         return value
-    if isinstance(value, (list, dict)) or hasattr(value, "dtype"):
+    if isinstance(value, (list, dict)) or (hasattr(value, "dtype") and hasattr(value, "shape")):
         raise Unreadable(TRACING)
     return value
 

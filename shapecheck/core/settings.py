@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import sys
 import tomllib
 from collections.abc import Callable, Collection, Mapping
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shapecheck.core.errors import SettingsError, nearest, suggestion
-from shapecheck.core.text import decode, parse_bytes
+from shapecheck.core.text import parse_bytes, read_text
 from shapecheck.core.versions import parse_versions
 
 
@@ -27,6 +28,10 @@ class Settings:
     baseline: Path | None = None
     file: Path | None = None
 
+
+MAX_BYTES = 2**20
+MAX_KEY_PARTS = 100
+_DEEP_KEY = re.compile(rf"""\.(?:\s*+(?:[\w-]++|"(?:[^"\\]|\\.)*+"|'[^']*+')\s*+\.){{{MAX_KEY_PARTS - 1}}}""")
 
 # Read when there is no pyproject.toml above the working directory. `run` puts its own here.
 fallback_files: list[Path] = []
@@ -106,15 +111,25 @@ def split_names(text: str) -> list[str]:
     return [name.strip() for name in names if name.strip()]
 
 
+def file_above(place: Path) -> Path | None:
+    return next(filter(os.path.isfile, (folder / "pyproject.toml" for folder in (place, *place.parents))), None)
+
+
+def _parse_toml(text: str) -> dict[str, Any]:
+    """`tomllib` takes time and memory by the square of a key's parts."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.count(".") >= MAX_KEY_PARTS and _DEEP_KEY.search(line):
+            raise ValueError(f"line {number} has a key of more than {MAX_KEY_PARTS} parts")
+    return tomllib.loads(text)
+
+
 @functools.cache
 def _from_file() -> Settings:
-    here = Path.cwd()
-    nearby = [folder / "pyproject.toml" for folder in (here, *here.parents)]
-    file = next((path for path in (*nearby, *fallback_files) if path.is_file()), None)
+    file = file_above(Path.cwd()) or next(filter(os.path.isfile, fallback_files), None)
     if file is None:
         return Settings()
     try:
-        tools = tomllib.loads(decode(file.read_bytes())).get("tool", {})
+        tools = _parse_toml(read_text(file, MAX_BYTES)).get("tool", {})
     except (OSError, ValueError, RecursionError) as error:
         raise SettingsError(f"{file}: cannot be read: {error}") from None
     table = tools.get("shapecheck", {}) if isinstance(tools, dict) else {}
@@ -123,18 +138,19 @@ def _from_file() -> Settings:
     return Settings(**fields, file=file)
 
 
-def _refuse_misspelt_variables() -> None:
+def refuse_misspelt_variables() -> None:
     """Only those that resemble a setting: the prefix is open to other uses."""
-    for variable in os.environ.keys() - _VARIABLES.keys():
-        if variable.startswith("SHAPECHECK_") and (key := nearest(variable.partition("_")[2], _PARSERS, 0.85)):
-            meant = [f"did you mean {name}?" for name in _VARIABLES if _VARIABLES[name] == key]
+    known = _VARIABLES | {"SHAPECHECK_GUARD": "guard"}
+    for variable in os.environ.keys() - known.keys():
+        if variable.startswith("SHAPECHECK_") and (key := nearest(variable[11:], [*_PARSERS, "guard"], 0.85)):
+            meant = [f"did you mean {name}?" for name in known if known[name] == key]
             advice = meant[0] if meant else f"set {key} in [tool.shapecheck] of pyproject.toml"
             raise SettingsError(f"unknown environment variable {variable}; {advice}")
 
 
 @functools.lru_cache(maxsize=1)
 def _with_environment(*texts: str | bytes | None) -> Settings:
-    _refuse_misspelt_variables()
+    refuse_misspelt_variables()
     fields: dict[str, Any] = {}
     for (variable, key), given in zip(_VARIABLES.items(), texts, strict=True):
         if (text := os.fsdecode(given or "")).strip():

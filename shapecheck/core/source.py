@@ -7,6 +7,8 @@ import linecache
 from types import CodeType, FrameType
 from typing import Any
 
+_kept: dict[str, str] = {}
+
 
 @functools.lru_cache(maxsize=256)
 def _functions(text: str) -> list[ast.FunctionDef]:
@@ -16,8 +18,14 @@ def _functions(text: str) -> list[ast.FunctionDef]:
         return []
 
 
-def _functions_of(code: CodeType, scope: dict[str, Any]) -> list[ast.FunctionDef]:
-    return _functions("".join(linecache.getlines(code.co_filename, scope)))
+def keep(file: str, scope: dict[str, Any]) -> None:
+    """Hold on to a file's text as it is imported, since it may be edited before a contract's first call."""
+    linecache.checkcache(file)
+    _kept[file] = "".join(linecache.getlines(file, scope))
+
+
+def _text_of(file: str, scope: dict[str, Any] | None = None) -> str:
+    return _kept.get(file) or "".join(linecache.getlines(file, scope))
 
 
 def _first_line(node: ast.FunctionDef) -> int:
@@ -27,7 +35,7 @@ def _first_line(node: ast.FunctionDef) -> int:
 def definition_of(code: CodeType, scope: dict[str, Any]) -> ast.FunctionDef | None:
     """None if the source is gone, or is no longer what was compiled."""
     linecache.checkcache(code.co_filename)
-    for node in _functions_of(code, scope):
+    for node in _functions(_text_of(code.co_filename, scope)):
         if node.name == code.co_name and _first_line(node) == code.co_firstlineno:
             same = set(parameters_of(node)) <= {*code.co_varnames, *code.co_cellvars}
             return node if same else None
@@ -37,7 +45,7 @@ def definition_of(code: CodeType, scope: dict[str, Any]) -> ast.FunctionDef | No
 def call_in(frame: FrameType) -> tuple[ast.FunctionDef, ast.Call] | None:
     """The call that a frame is making, and the function around it."""
     _, line, _, column = next(itertools.islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
-    return _call_ending_at("".join(linecache.getlines(frame.f_code.co_filename)), line or 0, column)
+    return _call_ending_at(_text_of(frame.f_code.co_filename), line or 0, column)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
@@ -17,6 +18,15 @@ def decode(data: bytes) -> str:
             raise
         text = data.decode("cp1252", errors="replace")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit: int) -> str:
+    """`ValueError` for a file of more than `limit` bytes, and for a pipe or device, which may never end."""
+    if path.exists() and not path.is_file():
+        raise ValueError("not a regular file")
+    if path.stat().st_size > limit:
+        raise ValueError(f"larger than the limit of {show_bytes(limit)}")
+    return decode(path.read_bytes())
 
 
 def printable(text: str) -> str:

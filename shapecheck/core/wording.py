@@ -1,6 +1,7 @@
 """Puts a failed condition into words, from the same expression that was checked."""
 
 import ast
+import contextlib
 import enum
 import numbers
 import reprlib
@@ -12,11 +13,12 @@ from shapecheck.core.described import Device, is_array
 from shapecheck.core.dtypes import DType, dtype_name
 from shapecheck.core.expressions import evaluate, free_names, load
 from shapecheck.core.functions import MISSING, resolve
+from shapecheck.core.reading import read
 from shapecheck.core.reads import Reads
 from shapecheck.core.rules import Finding, Rule
 from shapecheck.core.terms import Broken, term_of
 from shapecheck.core.text import counted
-from shapecheck.core.unknown import Unknown
+from shapecheck.core.unknown import Unknown, Unreadable
 
 _SHOWN_ITEMS = 8
 _MUST_BE: dict[type, str] = {
@@ -107,6 +109,8 @@ class Wording:
                 return self._compared(*next(p for p in pairs if not self.value(ast.Compare(p[0], [p[1]], [p[2]]))))
             case ast.Call(func=ast.Name(id="all"), args=[ast.GeneratorExp() | ast.ListComp() as loop]):
                 return self._first_failure(loop)
+            case ast.Call(func=ast.Attribute(value=ast.Compare(ops=[_]) as test, attr="all"), args=[], keywords=[]):
+                return self._first_false_entry(test)
             case ast.Call(args=arguments) if isinstance(result := self.value(node), Broken):
                 names = [self.text(a) if not self._is_constant(a) else "the rule" for a in arguments]
                 return result.text.format(*names)
@@ -143,6 +147,25 @@ class Wording:
         place = f"at index {index} of {self.text(loop.generators[0].iter)}, " if counts_all else ""
         return place + inner._why(loop.elt)
 
+    def _first_false_entry(self, test: ast.Compare) -> str:
+        """For `(x >= 0).all()`."""
+        import numpy as np
+
+        mask = np.array(self.value(test).tolist())
+        index = tuple(np.argwhere(~mask)[0].tolist())
+        entries = []
+        for side in (test.left, *test.comparators):
+            if is_array(value := self.value(side)):
+                entry = value[
+                    tuple(
+                        min(i, size - 1) for i, size in zip(index[mask.ndim - value.ndim :], value.shape, strict=True)
+                    )
+                ]
+                entries.append(f"{self.text(side)} is {show(entry.item())}")
+            elif not self._is_constant(side):
+                entries.append(self._state(side))
+        return f"{self.text(test)} is false at index {list(index)}, where {' and '.join(entries)}"
+
     def _is_constant(self, node: ast.expr) -> bool:
         """Whether `node` is made of literals and of globals in capitals."""
         node = self.spell(node)
@@ -155,8 +178,9 @@ class Wording:
 
     def _shown(self, node: ast.expr) -> str:
         value = self._held(node)
-        if is_array(value) and not value.shape and not isinstance(node, ast.Name | ast.Attribute):
-            value = value.item()
+        if is_array(value) and not value.shape:
+            with contextlib.suppress(Unreadable):
+                value = read(value).item()
         note = self.notes.get(node.id) if isinstance(node, ast.Name) else None
         return f"{show(value)} ({note})" if note else show(value)
 

@@ -15,7 +15,7 @@ from shapecheck.core.reading import has_no_data
 from shapecheck.core.text import show_bytes
 from shapecheck.core.wording import finding, show
 from shapecheck.packs.allocators import MEMORY_BUDGET
-from shapecheck.runtime.dispatch import OperatorMode, tensors_in, tree_map
+from shapecheck.runtime.dispatch import HigherOrderOperator, OperatorMode, tensors_in, tree_map
 from shapecheck.runtime.enforce import enforce
 
 
@@ -52,7 +52,7 @@ class _Budget(OperatorMode):
         self.limit, self.call, self.refusal = limit, call, None
 
     def _allow(self, func: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(func, torch._ops.HigherOrderOperator):  # torch.cond and the like hide what runs inside.
+        if isinstance(func, HigherOrderOperator):  # torch.cond and the like hide what runs inside.
             return self._run_then_judge(func, args, kwargs)
         with self:  # In inference mode, composite operators such as matmul arrive whole.
             result = func.decompose(*args, **kwargs)

@@ -142,7 +142,7 @@ class Checker:
     def _judge(self, arguments: dict[str, Any]) -> Bindings:
         judgement = self._judgement(arguments)
         tally.calls[self.name] += 1
-        if reason := _other_tracer(arguments):
+        if reason := tracing.other_tracer(arguments.values()):
             judgement.skip(self.declaration.rules_before, reason)
             return Bindings(arguments, ())
         bindings = self.declaration.judge(judgement, arguments)
@@ -151,7 +151,7 @@ class Checker:
 
     def _judge_result(self, arguments: dict[str, Any], axes: dict[str, Any], result: Any) -> None:
         judgement = self._judgement(arguments)
-        if reason := _other_tracer(arguments):
+        if reason := tracing.other_tracer(arguments.values()):
             judgement.skip(self.declaration.rules_after, reason)
             return
         # The sizes are those from before the call, which may have changed its arguments.
@@ -173,15 +173,6 @@ class Checker:
 
 def _runs_later(function: Any) -> bool:
     return functions.def_keyword(function) != "def" or inspect.isgeneratorfunction(function)
-
-
-def _other_tracer(arguments: dict[str, Any]) -> str | None:
-    """torch.fx hands over proxies in place of tensors, and torch.jit tensors in place of sizes."""
-    proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
-    if any(isinstance(value, proxy) for value in arguments.values()):
-        return "torch.fx is tracing"
-    jit = sys.modules.get("torch.jit")
-    return "torch.jit is tracing" if jit and jit.is_tracing() else None
 
 
 def _scope_of(subject: Any) -> dict[str, Any]:

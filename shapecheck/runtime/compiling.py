@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from shapecheck.core import tally
-from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning
+from shapecheck.core.errors import MEANT, ContractViolation
 from shapecheck.core.matching import TRACING
 from shapecheck.core.unknown import Unknown, Unreadable
 from shapecheck.runtime import tracing
@@ -36,7 +36,7 @@ def _judge(context: Any) -> None:
     before = tally.snapshot()
     try:
         kernel.safely(_judge_examples, kernel, tracer)
-    except (ContractViolation, ContractError, ContractWarning) as error:
+    except MEANT as error:
         _refusals.append(str(error))
         if not tracer.output.root_tx.one_graph:  # The eager call that follows is the one to count.
             tally.take_back(tally.snapshot() - before)

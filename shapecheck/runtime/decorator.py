@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import linecache
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, overload
@@ -34,8 +35,15 @@ def contract(*rules: Any, ensures: Sequence[str] = (), memory_budget: str | int 
     if len(rules) == 1 and (
         callable(rules[0]) or isinstance(rules[0], classmethod | property | functools.cached_property)
     ):
+        if getattr(rules[0], "__name__", "") == "<lambda>" and _is_in_decorator(rules[0]):
+            raise ContractError(f"{functions.where_defined(rules[0])}: a rule is a string like 'n > 0', not a lambda")
         return _apply(rules[0], (), ensures, memory_budget)
     return lambda subject: _apply(subject, rules, ensures, memory_budget)
+
+
+def _is_in_decorator(function: Any) -> bool:
+    code = function.__code__
+    return linecache.getline(code.co_filename, code.co_firstlineno).lstrip().startswith("@")
 
 
 def declaration_of(subject: Any) -> Declaration:

@@ -4,10 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._ops import HigherOrderOperator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["OperatorMode", "tensors_in", "tree_map"]
+__all__ = ["HigherOrderOperator", "OperatorMode", "tensors_in", "tree_map"]
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

@@ -4,6 +4,7 @@ import shlex
 import warnings
 from collections.abc import Callable, Collection
 
+from shapecheck.core import registry
 from shapecheck.core.errors import ContractViolation, ContractWarning
 from shapecheck.core.judgement import Judgement, short_path
 from shapecheck.core.reading import is_capturing
@@ -67,4 +68,14 @@ def _save(judgement: Judgement, attributes: Collection[str]) -> str | None:
         return f"  note: the case could not be saved in {folder}: {error}"
     if path is None:
         return f"  note: the case was not saved, as {folder} has reached its limit"
-    return f"  saved: shapecheck replay {shlex.quote(short_path(str(path)))}"
+    return f"  saved: shapecheck replay {shlex.quote(short_path(str(path)))}{_needed_for_replay(judgement)}"
+
+
+def _needed_for_replay(judgement: Judgement) -> str:
+    """Replay imports only the modules that the `contracts` setting names."""
+    contracts, named = registry.contracts_for(judgement.op), judgement.settings.contracts
+    owners = [contract.function.__module__ for contract in contracts if not contract.is_builtin]
+    owners = owners if contracts else [judgement.op]
+    if not owners or any(f"{owner}.".startswith(f"{name}.") for owner in owners for name in named):
+        return ""
+    return "\n  note: to replay it, name the module that has the contract in the `contracts` setting"

@@ -3,14 +3,14 @@
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
 from shapecheck.core import origins, registry, tally
 from shapecheck.core.contracts import Contract
-from shapecheck.core.described import Call, Described
-from shapecheck.core.errors import ContractError, ContractViolation, ContractWarning, SettingsError, suggestion
+from shapecheck.core.described import Call, Described, is_tensor
+from shapecheck.core.errors import MEANT, ContractError, SettingsError, suggestion
 from shapecheck.core.functions import where_defined
 from shapecheck.core.judgement import Judgement, Warned
 from shapecheck.core.reading import is_capturing
@@ -18,17 +18,21 @@ from shapecheck.runtime import compiling, tracing
 from shapecheck.runtime.enforce import enforce, warn_once
 from shapecheck.runtime.signatures import Signature
 
-_MEANT = (ContractViolation, ContractError, ContractWarning)
-
-
 __tracebackhide__ = True
 
 
 class _Running(threading.local):
-    """`kernel` names the innermost guarded call that this thread is in, and `uncovered` any other operator's."""
+    """`call` is the innermost guarded call that this thread is in, and `uncovered` names any other operator's."""
 
-    kernel: str | None = None
+    call: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
     uncovered: str | None = None
+
+    def has_checked(self, names: Collection[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a wrapper with the same contract, or a torch mode, hands on the tensors that it was checked with."""
+        if self.call is None or self.call[0] not in names:
+            return False
+        checked = {id(value) for value in (*self.call[1], *self.call[2].values())}
+        return all(id(value) in checked for value in (*args, *kwargs.values()) if is_tensor(value))
 
 
 running = _Running()
@@ -66,17 +70,17 @@ class Kernel:
     def call(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:  # `safely`, written out: a call through `*args` costs several times a plain one.
             remember = self.check(args, kwargs, sys._getframe())
-        except _MEANT:
+        except MEANT:
             raise
         except Exception as error:
             remember = None
             self._let_through(f"{type(error).__name__}: {error}")
         state = running.__dict__  # One look-up of the thread instead of three.
-        outer, state["kernel"] = state.get("kernel"), self.name
+        outer, state["call"] = state.get("call"), (self.name, args, kwargs)
         try:
             result = function(*args, **kwargs)
         finally:
-            state["kernel"] = outer
+            state["call"] = outer
         if remember is not None:
             self.safely(remember, result)
         return result
@@ -85,7 +89,7 @@ class Kernel:
         """A fault of shapecheck's own never stops the call."""
         try:
             return step(*args)
-        except _MEANT:
+        except MEANT:
             raise
         except Exception as error:
             self._let_through(f"{type(error).__name__}: {error}")

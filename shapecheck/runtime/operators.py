@@ -52,13 +52,15 @@ class _Route:
         function = MethodType(original, self.operator)
         if kernel is None:
             return self._uncovered(function, args, kwargs)
-        # A Python wrapper that has the same contract, or a torch mode, hands on a call that was checked already.
-        if running.kernel in kernel.names or kernel.safely(self._is_traced, kernel, args, kwargs) is not False:
+        if (
+            running.has_checked(kernel.names, args, kwargs)
+            or kernel.safely(self._is_traced, kernel, args, kwargs) is not False
+        ):
             return function(*args, **kwargs)
         return kernel.call(function, args, kwargs)
 
     def _uncovered(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if running.kernel is not None or running.uncovered == self.spelling or _is_compiling():
+        if running.call is not None or running.uncovered == self.spelling or _is_compiling():
             return function(*args, **kwargs)
         tally.uncovered[self.spelling] += 1
         outer, running.uncovered = running.uncovered, self.spelling
@@ -69,21 +71,14 @@ class _Route:
 
     def _is_traced(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A rule would pin symbolic sizes. The compiled graph's own calls are checked, if it keeps the operator."""
-        torch = sys.modules["torch"]
         if _is_compiling():
             if any(overload._can_decompose() for overload in _overloads(self.operator)):
                 kernel.skip(TRACING)
             return True
-        if torch._C._is_tracing() or _any_symbolic(*map(type, args), *map(type, kwargs.values())):
+        if tracing.is_scripting() or tracing.any_placeholder(*map(type, args), *map(type, kwargs.values())):
             kernel.skip("the operator is being traced")
             return True
         return False
-
-
-@functools.lru_cache(maxsize=1024)
-def _any_symbolic(*kinds: type) -> bool:
-    torch = sys.modules["torch"]
-    return any(issubclass(kind, (torch.fx.Proxy, torch._subclasses.FakeTensor, torch.SymInt)) for kind in kinds)
 
 
 def _is_compiling() -> bool:

@@ -78,6 +78,10 @@ class Proxy:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._hook(self.__wrapped__, args, kwargs) if self._hook else self.__wrapped__(*args, **kwargs)
 
+    def __getitem__(self, grid: Any) -> Any:
+        """A kernel that is launched as `kernel[grid](...)`."""
+        return Proxy(self.__wrapped__[grid], self._hook)
+
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         """Binds if the target would, as a cached or compiled method does."""
         target = self.__wrapped__

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, cast
 
 from shapecheck.core import settings, tally
@@ -24,12 +24,32 @@ def is_tracing() -> bool:
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
+def is_scripting() -> bool:
+    """Whether `torch.jit.trace` is recording, under which sizes are tensors. Quicker than `torch.jit.is_tracing`."""
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch._C._is_tracing())
+
+
+@functools.lru_cache(maxsize=1024)
+def any_placeholder(*kinds: type) -> bool:
+    """Whether a value of one of these types stands in for an argument under some tracer."""
+    torch = sys.modules["torch"]
+    return any(issubclass(kind, (torch.fx.Proxy, torch._subclasses.FakeTensor, torch.SymInt)) for kind in kinds)
+
+
+def other_tracer(values: Iterable[Any]) -> str | None:
+    """The reason for a skip under torch.fx, which hands over proxies in place of tensors, or under torch.jit."""
+    proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
+    if any(isinstance(value, proxy) for value in values):
+        return "torch.fx is tracing"
+    return "torch.jit is tracing" if is_scripting() else None
+
+
 def may_be_recording(torch: Any) -> bool:
     """A quick test that is true under every tracer but Dynamo: fx, export, TorchScript's and fake tensors."""
-    native = torch._C
     return bool(
-        native._len_torch_dispatch_stack()
-        or native._is_tracing()
+        torch._C._len_torch_dispatch_stack()
+        or is_scripting()
         or getattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", False)
     )
 
@@ -40,7 +60,7 @@ def is_symbolic(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(is_symbolic, value.values() if isinstance(value, dict) else value))
     if isinstance(value, torch.Tensor):
-        return bool(torch._C._is_tracing() or value._has_symbolic_sizes_strides)
+        return bool(is_scripting() or value._has_symbolic_sizes_strides)
     return isinstance(value, torch.fx.Proxy | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 

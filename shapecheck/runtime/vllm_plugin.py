@@ -13,11 +13,12 @@ _logger = logging.getLogger("shapecheck")
 def register() -> None:
     """Guard this process if `SHAPECHECK_GUARD=1`. An exception here would abort the engine's start-up."""
     switch = os.environ.get("SHAPECHECK_GUARD", "").strip()
-    if switch != "1":
-        if switch not in ("", "0"):
-            _logger.warning("shapecheck: guards are off, as SHAPECHECK_GUARD is %r and not 1", switch)
-        return
     try:
+        if switch != "1":
+            if switch not in ("", "0"):
+                _logger.warning("shapecheck: guards are off, as SHAPECHECK_GUARD is %r and not 1", switch)
+            settings.refuse_misspelt_variables()
+            return
         if settings.current().mode == "off":
             _logger.warning("shapecheck: guards are off, as the mode is off")
             return

@@ -35,6 +35,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return _made.setdefault(spec.name, types.ModuleType(spec.name, "A stand-in from shapecheck."))
 
     def exec_module(self, module: types.ModuleType) -> None:
+        importlib.import_module("torch")  # Its hooks fill modules too, which must not happen in the middle of this one.
         self._fill(module.__name__, module)
 
     def find_distributions(self, context: Any = None) -> Iterator[importlib.metadata.Distribution]:

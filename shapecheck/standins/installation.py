@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any
 
+from shapecheck import packs
 from shapecheck.core import versions
 from shapecheck.core.errors import SettingsError, suggestion
 from shapecheck.runtime import children
@@ -35,6 +36,22 @@ def stand_ins(*names: str, replace: bool = False) -> Iterator[None]:
     importlib.import_module("torch")
     with Installation(names, replace):
         yield
+
+
+def load_contracts() -> None:
+    """`packs.load`, for a command. The project's modules may import packages that only a stand-in can provide here."""
+    missing: list[str] = []
+    while True:
+        try:
+            with Installation(missing) if missing else contextlib.nullcontext():
+                return packs.load()
+        except SettingsError as error:
+            cause = error.__context__
+            lacking = f"{cause.name}." if isinstance(cause, ModuleNotFoundError) else "?"
+            more = [name for name in PACKAGES if f"{name}.".startswith(lacking) and name not in missing]
+            if not more:
+                raise
+            missing += more
 
 
 def chosen(names: Iterable[str], replace: bool) -> list[Package]:

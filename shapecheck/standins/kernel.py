@@ -99,8 +99,7 @@ class StandIn(SelfChecking):
             if kwargs.pop(later, None) is not None:
                 raise not_modelled(f"the argument {later} of {self.name}")
         with graphs.unrecorded():
-            # A guarded Python wrapper of the same kernel has checked the call already.
-            if settings.current().mode == "off" or running.kernel == self.name:
+            if settings.current().mode == "off" or running.has_checked([self.name], args, kwargs):
                 return self._run(*args, **kwargs)
             result = self._kernel.call(self._run, args, kwargs)
             if self.traits.sizes_only:

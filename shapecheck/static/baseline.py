@@ -1,4 +1,4 @@
-"""A file of accepted findings. Each is known by its file, function, rule and code, so lines may move."""
+"""A file of accepted findings. Each is known by its file, function, rule, code and origin, so lines may move."""
 
 import json
 import os
@@ -8,13 +8,14 @@ from collections.abc import Collection
 from pathlib import Path
 
 from shapecheck.core.errors import SettingsError
-from shapecheck.core.text import decode
+from shapecheck.core.text import read_text
 from shapecheck.core.writing import write_whole
 from shapecheck.static.index import Index
 from shapecheck.static.verdicts.results import Problem, Results
 
 _FORMAT = 1
-_FIELDS = ("path", "function", "rule", "level", "code")
+_MAX_BYTES = 16 * 2**20
+_FIELDS = ("path", "function", "rule", "level", "code", "origin")
 _Key = tuple[str, ...]
 
 
@@ -26,7 +27,7 @@ class Baseline:
         self._known = Counter[_Key]()
         try:
             if must_exist or self._file.exists():
-                data = json.loads(decode(self._file.read_bytes()))
+                data = json.loads(read_text(self._file, _MAX_BYTES))
                 if data["baseline"] != _FORMAT:
                     raise ValueError(f"it has format {data['baseline']!r}, and this release reads {_FORMAT}")
                 self._known.update(tuple(str(entry[name]) for name in _FIELDS) for entry in data["findings"])
@@ -46,16 +47,16 @@ class Baseline:
         lines[0] = lines[0].encode()[site.column :].decode(errors="ignore")
         # What a formatter may change is left out.
         code = re.sub(r",(?=[)\]}])", "", re.sub(r"#.*|\s|\\$", "", "\n".join(lines), flags=re.M)).replace('"', "'")
-        return self._name(site.path), site.function, finding.rule, finding.level, code
+        return self._name(site.path), site.function, finding.rule, finding.level, code, problem.origin
 
     def apply(self, results: Results) -> None:
         """Take out the accepted findings. If there are more alike than were accepted, the later ones stay."""
-        left, results.accepted = Counter(self._known), 0
-        for place in sorted(results.problems):
-            if left[key := self._key(results.problems[place])] > 0:
+        left, before = Counter(self._known), len(results.problems)
+        for route in sorted(results.routes):
+            if left[key := self._key(results.routes[route])] > 0:
                 left[key] -= 1
-                results.accepted += 1
-                del results.problems[place]
+                del results.routes[route]
+        results.accepted = before - len(results.problems)
 
     def update(self, results: Results, checked: Collection[Path]) -> None:
         """Entries for files that still exist, but were not checked now, are kept."""
@@ -63,7 +64,7 @@ class Baseline:
         others = [
             key for key in self._known.elements() if key[0] not in names and (self._file.parent / key[0]).exists()
         ]
-        self._known = Counter([*others, *map(self._key, results.problems.values())])
+        self._known = Counter([*others, *map(self._key, results.routes.values())])
         entries = [dict(zip(_FIELDS, key, strict=True)) for key in sorted(self._known.elements())]
         try:
             write_whole(self._file, json.dumps({"baseline": _FORMAT, "findings": entries}, indent=2) + "\n")

@@ -99,7 +99,7 @@ def _encoded(results: Results) -> dict[str, Any]:
         "verdicts": _listed(results.verdicts),
         "blind": [[function, _listed(verdicts)] for function, verdicts in results.blind.items()],
         "called": sorted(results.called),
-        "problems": [vars(p) | {"finding": dataclasses.asdict(p.finding)} for p in results.problems.values()],
+        "problems": [vars(p) | {"finding": dataclasses.asdict(p.finding)} for p in results.routes.values()],
         "calls": sorted(results.calls),
         "errors": results.errors,
         "files": results.files,

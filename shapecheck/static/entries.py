@@ -197,7 +197,7 @@ class FileCheck:
         is_decorated = (
             isinstance(callee, Function | Class) and decorated.declaration_of(self._machine(), callee) is not None
         )
-        return is_decorated or self.world.contracted(getattr(callee, "dotted", None)) is not None
+        return is_decorated or self.world.contract_of(callee) is not None
 
 
 def _place_of(function: Function) -> Site:

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from pathspec import GitIgnoreSpec
 
 from shapecheck.core.errors import SettingsError
-from shapecheck.core.text import decode
+from shapecheck.core.text import read_text
 
+_MAX_IGNORE_BYTES = 2**20
 _SKIPPED_FOLDERS = frozenset({"__pycache__", "node_modules", "site-packages"})
 
 
@@ -32,11 +33,15 @@ class Patterns(NamedTuple):
         return self.spec.check_file(name + "/" * is_folder).include
 
 
+def is_excluded(path: Path, excluded: Sequence[Patterns]) -> bool:
+    return any(patterns.verdict(path, os.path.isdir(path)) for patterns in excluded if patterns.base != path)
+
+
 def _ignored_in(folder: Path) -> list[Patterns]:
     found = []
     for file in (folder / ".git" / "info" / "exclude", folder / ".gitignore"):
         try:
-            lines = decode(file.read_bytes()).splitlines()
+            lines = read_text(file, _MAX_IGNORE_BYTES).splitlines()
         except (OSError, ValueError):
             continue
         found.append(Patterns.of(folder, list(filter(_is_pattern, lines))))
@@ -68,8 +73,8 @@ def python_files(folder: Path, excluded: Sequence[Patterns], errors: list[str]) 
 
     def is_kept(path: Path, ignored: list[Patterns], is_folder: bool) -> bool:
         verdicts = [found for patterns in ignored if (found := patterns.verdict(path, is_folder)) is not None]
-        is_excluded = any(patterns.verdict(path, is_folder) for patterns in excluded)
-        return path.name[0] != "." and not is_excluded and not (verdicts and verdicts[-1])
+        is_left_out = any(patterns.verdict(path, is_folder) for patterns in excluded)
+        return path.name[0] != "." and not is_left_out and not (verdicts and verdicts[-1])
 
     for name, folders, files in os.walk(folder, onerror=lambda e: errors.append(f"{e.filename}: {e.strerror}")):
         root = Path(name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from shapecheck.core.conventions import TOKEN_FIELDS
 from shapecheck.static.index import Import, Index, Source, SourceError, Use, statements, targets_of
-from shapecheck.static.interpreter.definitions import name_of, summary_of
+from shapecheck.static.interpreter.definitions import name_of, operator_of, summary_of
 
 ALLOCATORS = frozenset(
     {"zeros", "ones", "empty", "full", "rand", "randn", "new_zeros", "new_ones", "new_empty", "new_full"}
@@ -144,7 +144,9 @@ def _closed(source: Source, seeds: Iterable[str]) -> frozenset[str]:
         for _, node, owner in source.functions
     ]
     for node in statements(source.tree.body, True):
-        if isinstance(node, ast.ImportFrom):
+        if operator := operator_of(node):
+            uses.append((vars(node)["name"], frozenset([operator.rpartition(".")[2]])))
+        elif isinstance(node, ast.ImportFrom):
             uses += [(alias.asname, frozenset([alias.name])) for alias in node.names if alias.asname]
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             value = node.value

@@ -105,8 +105,7 @@ class CaseItem(pytest.Item):
         finally:
             self.config.stash[_REPLAYED] += tally.snapshot() - before
         if (difference := outcome.difference()) is not None:
-            skipped = [printable(f"skipped {rule}: {reason}") for rule, reason in outcome.skipped.items()]
-            lines = [printable(f"{self.path}: {difference}"), *map(str, outcome.findings), *skipped]
+            lines = [printable(f"{self.path}: {difference}"), *map(str, outcome.findings), *outcome.skips()]
             pytest.fail("\n".join(lines), pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -121,10 +120,17 @@ def _total(config: pytest.Config) -> Tally:
     return _counted_here(config) + config.stash[_OF_WORKERS]
 
 
+def _reports(config: pytest.Config) -> list[pytest.TestReport]:
+    stats = getattr(config.pluginmanager.get_plugin("terminalreporter"), "stats", {})
+    return [report for reports in stats.values() for report in reports if isinstance(report, pytest.TestReport)]
+
+
 def _stand_ins_went_unused(config: pytest.Config) -> bool:
     """A replayed case is no call of a stand-in."""
     only_looks = any(config.getoption(name, False) for name in ("collectonly", "setupplan", "showfixtures"))
-    if not config.getoption("stand_ins") or only_looks:
+    # A run of case files alone needs no kernel, though `addopts` may name stand-ins.
+    ran = [report for report in _reports(config) if not has_case_name(Path(report.fspath))]
+    if not config.getoption("stand_ins") or only_looks or (config.stash[_REPLAYED].calls and not ran):
         return False
     return not summary.calls_stand_ins(_total(config) - config.stash[_REPLAYED])
 

@@ -1,6 +1,8 @@
 """A saved case's arguments as real tensors."""
 
+import dataclasses
 import os
+import sys
 import types
 from pathlib import Path
 from typing import Any
@@ -16,7 +18,8 @@ def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "
     """The keyword arguments of one call of a case, the last by default, to call your own function with.
 
     Where the case holds no values, floating-point tensors are random, with a fixed seed, and others zero.
-    With `device="meta"` nothing is allocated. A saved object becomes a `SimpleNamespace`.
+    With `device="meta"` nothing is allocated. A saved object has only the attributes that rules read. It is an
+    instance of its dataclass or NamedTuple if that is loaded, and otherwise a `SimpleNamespace`.
     """
     import torch
 
@@ -32,7 +35,7 @@ def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "
         if isinstance(value, dict):
             return {key: real(item) for key, item in value.items()}
         if isinstance(value, Record):
-            return types.SimpleNamespace(**real(value._fields))
+            return _instance(value._classes[0], real(value._fields))
         if isinstance(value, Unknown):
             raise CaseError(f"it uses a value that it does not describe: {value._reason}")
         if any(isinstance(size, Unknown) for size in getattr(value, "shape", ())):
@@ -50,6 +53,24 @@ def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "
         return {name: real(value) for name, value in calls[call].arguments.items()}
     except CaseError as error:
         raise ValueError(f"{path}: {error}") from None
+
+
+def _instance(name: str, fields: dict[str, Any]) -> Any:
+    """Nothing is imported for it, and no constructor runs."""
+    parts = name.split(".")
+    for cut in range(len(parts) - 1, 0, -1):
+        kind: Any = sys.modules.get(".".join(parts[:cut]))
+        for part in parts[cut:]:
+            kind = getattr(kind, "__dict__", {}).get(part)
+        if isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return tuple.__new__(kind, map(fields.get, kind._fields))
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+            instance = object.__new__(kind)
+            for field in dataclasses.fields(kind):
+                if field.name in fields:
+                    object.__setattr__(instance, field.name, fields[field.name])
+            return instance
+    return types.SimpleNamespace(**fields)
 
 
 def _tensor(described: Described, device: str, generator: Any) -> Any:

@@ -1,4 +1,7 @@
+import errno
 import json
+import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -154,3 +157,41 @@ def test_a_cases_arguments_as_real_tensors():
     assert given["q"].std() > 0.5
     planned = case_arguments(CASES / "founding" / "vllm-17283-fixed.json", device="meta")
     assert (planned["scheduler_metadata"].shape, planned["k"].is_meta) == ((2,), True)
+
+
+def test_a_case_that_cannot_show_its_violation_says_so_and_does_not_fail(project):
+    project.configure('cases = "saved"\ncontracts = ["finite"]')
+    project.write("finite.py", "from shapecheck import contract\n@contract('x.isfinite().all()')\ndef f(x): ...")
+    import finite
+
+    broken(finite.f, torch.tensor([0.125, float("nan")]))
+    [path] = project.path.glob("saved/*.json")
+    outcome = replay(path)
+    assert outcome.difference() is None and list(outcome.skipped) == ["x.isfinite().all()"]
+    assert "a replay cannot judge" in json.loads(path.read_text())["note"] and "0.125" not in path.read_text()
+
+
+@pytest.mark.parametrize(("setting", "advises"), [("", True), ('contracts = ["model"]', False)])
+def test_the_note_says_if_replay_lacks_the_contract(project, model, setting, advises):
+    project.configure(f'cases = "saved"\n{setting}')
+    with pytest.raises(ContractViolation) as caught:
+        model.Metadata(torch.arange(5), np.array([1, 2, 2]))
+    assert ("`contracts` setting" in caught.value.__notes__[0]) == advises
+
+
+def test_a_cases_arguments_can_call_the_method_that_saved_it(project, model):
+    rules = broken(model.Layer().forward, **arguments(model, offsets=torch.tensor([0, 2, 4])))
+    [path] = project.path.glob("saved/*.json")
+    assert broken(model.Layer.forward, **case_arguments(path)) == rules
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk_leaves_the_violation_and_no_draft(project, model, monkeypatch, code):
+    def write_half(path, text, **options):
+        path.write_bytes(text[:9].encode())
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(Path, "write_text", write_half)
+    with pytest.raises(ContractViolation, match="offsets ends at 4") as caught:
+        model.Layer().forward(**arguments(model, offsets=torch.tensor([0, 2, 4])))
+    assert os.strerror(code) in caught.value.__notes__[0] and not os.listdir("saved")

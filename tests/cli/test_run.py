@@ -242,3 +242,14 @@ def test_ray_tasks_and_a_killed_actor(project):
     result = project.python(*RUN, sys.executable, "driver.py", HOME=str(project.path), **loopback_only)
     assert result.returncode == 1 and "127.0.0.1 5\n" in result.stdout and "refused" in result.stdout, result.stderr
     assert "2  torch_npu.npu_fused_infer_attention_score" in result.stderr and "1  kv-length-mismatch" in result.stderr
+
+
+def test_contracts_may_import_a_package_that_only_a_stand_in_provides(project):
+    project.configure('contracts = ["backend"]')
+    project.write("backend.py", "import torch_npu, shapecheck\n@shapecheck.contract_for('mine.op')\ndef op(): ...")
+    result = project.python(
+        "-m", "shapecheck", "run", "--stand-ins", "torch_npu", "--", sys.executable, "-c", "import backend"
+    )
+    assert result.returncode == 0 and "WITHOUT GUARDS" not in result.stderr
+    assert "your contracts that got no call: mine.op" in result.stderr
+    assert "mine.op" in project.shapecheck("rules").stdout and "torch_npu" not in sys.modules

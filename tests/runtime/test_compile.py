@@ -255,3 +255,24 @@ def test_sizes_that_depend_on_data_keep_the_graph(compile_counting, counts):
     compiled, graphs = compile_counting(lambda x: add(positive(x), positive(x)))
     assert (compiled(torch.tensor([1.0, -1, 2])).tolist(), len(graphs)) == ([2, 4], 1)
     assert {"n > 0", "k <= n"} <= {rule for rule, _ in counts().skipped} - counts().held.keys()
+
+
+def test_a_configuration_with_a_dtype_is_no_tensor(compile_counting):
+    @dataclasses.dataclass
+    class Config:
+        context: int = 4
+        dtype: str = "bfloat16"
+
+    @contract("T <= config.context")
+    def step(x: Float[Tensor, "T"], config):
+        return x + 1
+
+    compiled, _ = compile_counting(step, fullgraph=False)
+    assert broken(compiled, zeros(5), Config()) == ["T <= config.context"]
+
+
+def test_generated_code_has_a_file_name_that_vllm_does_not_open(module):
+    module("vllm.envs")
+    checked = contract("n > 0")(lambda n: n)
+    assert checked.__code__.co_filename == "<string>"
+    assert "helpers.py" in refused(checked, 0)[0].location

@@ -298,3 +298,52 @@ def test_the_annotation_of_extra_keywords_is_checked(module):
     with guard():
         assert accepts(vendor.kernel, torch.zeros(2), bias=torch.zeros(2))
         assert broken(vendor.kernel, torch.zeros(2), bias=torch.zeros(3)) == ["shape-mismatch"]
+
+
+def test_a_contract_is_the_one_that_was_imported(project):
+    source = (
+        "from shapecheck import *\n@contract_for('edited.kernel')\ndef _(n):\n    require(n > {}, Rule('low', ''))\n"
+    )
+    source = "def kernel(n): return n\n" + source
+    project.write("edited.py", source.format(0))
+    import edited
+
+    project.write("edited.py", source.format(1000))
+    with guard():
+        assert edited.kernel(5) == 5 and "n is -1, not above 0" in refused(edited.kernel, -1)[0].message
+
+
+def test_a_kernel_object_is_checked_when_launched_on_a_grid(module):
+    class Launcher:
+        def __call__(self, *args): ...
+
+        def __getitem__(self, grid):
+            return lambda n: (grid, n)
+
+    vendor = module("vendor")
+    vendor.kernel = Launcher()
+
+    @contract_for("vendor.kernel")
+    def _(n):
+        require(n % 2 == 0, HEADS)
+
+    with guard():
+        assert vendor.kernel[(1,)](8) == ((1,), 8) and broken(vendor.kernel[(1,)], 7) == ["heads"]
+
+
+def test_a_launcher_that_changes_the_tensors_does_not_vouch_for_its_operator(module, counts):
+    @torch.library.custom_op("launched::kernel", mutates_args=())
+    def kernel(x: torch.Tensor) -> torch.Tensor:
+        return x.clone()
+
+    def launch(x, doubles=False):
+        return kernel(torch.cat([x, x]) if doubles else x)
+
+    @contract_for("torch.ops.launched.kernel", aliases=["vendor.launch"])
+    def _(x, doubles=False):
+        require(len(x) < 4, ROWS)
+
+    module("vendor", launch)
+    with guard():
+        launch(torch.ones(3))
+        assert counts().held["rows"] == 1 and broken(launch, torch.ones(3), doubles=True) == ["rows"]

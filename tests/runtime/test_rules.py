@@ -237,3 +237,23 @@ def test_a_slip_in_a_rule_is_the_contracts_fault(options, cause):
 def test_membership_of_a_constant_is_worded():
     findings = refused(contract("0 not in lengths", "5 in lengths")(lambda lengths: None), [2, 0])
     assert [f.message for f in findings] == ["lengths is [2, 0], which contains 0", "lengths is [2, 0], which lacks 5"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("(x >= 0).all()", "x >= 0 is false at index [1, 0], where x is -3"),
+        ("(x < limits).all()", "x < limits is false at index [0, 1], where x is 7 and limits is 5"),
+        ("all(n < 5 for n in limits)", "at index 0 of limits, n is 9, not below 5"),
+    ],
+)
+def test_a_rule_on_a_tensors_values_gives_the_first_bad_entry(rule, message):
+    checked = contract(rule)(lambda x, limits: None)
+    assert refused(checked, torch.tensor([[1, 7], [-3, 2]]), torch.tensor([9, 5]))[0].message == message
+
+
+def test_a_lambda_is_no_rule():
+    with pytest.raises(ContractError, match="a rule is a string"):
+
+        @contract(lambda n: n > 0)
+        def _(n): ...

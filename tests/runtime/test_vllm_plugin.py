@@ -55,3 +55,8 @@ def test_vllms_own_loader_finds_it(project, switch, outcome):
     given = {"SHAPECHECK_GUARD": switch, "VLLM_PLUGINS": "shapecheck", "VLLM_NO_USAGE_STATS": "1"}
     result = project.python("-c", load + WORKER, VLLM_HOST_IP="127.0.0.1", **given)
     assert result.stdout.splitlines()[-1:] == [outcome], result.stderr
+
+
+def test_a_misspelt_switch_is_named(project):
+    result = project.python("-c", LOAD + WORKER, SHAPECHECK_GUARDS="1")
+    assert result.stdout == "ran\n" and "did you mean SHAPECHECK_GUARD?" in result.stderr

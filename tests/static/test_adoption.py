@@ -76,3 +76,28 @@ def test_a_counterexample_may_hold_a_numpy_array(project):
     result = project.shapecheck("check", project.write("m.py", source), "--save-cases", "out")
     assert result.exit_code == 1 and "query-length-mismatch" in result.stdout
     assert project.shapecheck("replay", "out").exit_code == 0
+
+
+def test_a_new_caller_of_an_accepted_helper_is_new(project, check):
+    source = "import torch\ndef cut(x):\n    return x.view(5)\ndef old():\n    cut(torch.zeros(4))\n"
+    project.configure("baseline = 'known.json'")
+    project.write("a.py", source)
+    assert check(".", "--update-baseline")["findings"] == []
+    project.write("a.py", source + "def new():\n    cut(torch.zeros(6))\n")
+    [finding] = check(".")["findings"]
+    assert [step["function"] for step in finding["trace"]] == ["new"]
+    assert check(".", "--update-baseline")["summary"]["in_baseline"] == 1
+
+
+def test_exclusions_can_be_forced_on_named_files(project, check):
+    project.configure("exclude = ['old']")
+    for name in ("old/a.py", "b.py"):
+        project.write(name, FAULTY)
+    assert paths(check("old/a.py", "b.py", "--force-exclude")) == ["b.py"]
+    assert check("old/a.py", "--force-exclude")["summary"]["files"] == 0
+
+
+def test_settings_that_do_not_apply_are_named(project):
+    project.write("inner/pyproject.toml", "[tool.shapecheck]\ncontracts = ['rules']")
+    project.write("inner/a.py", "")
+    assert "inner/pyproject.toml: its settings do not apply" in project.shapecheck("check", "inner/a.py").stderr

@@ -53,3 +53,10 @@ def test_a_lone_surrogate_in_a_rules_name_crosses_from_an_xdist_worker(pytester)
     result = pytester.runpytest_subprocess("-n", "1")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines([r"*skipped, unknown: argument \udc80 (1)"])
+
+
+def test_case_files_alone_need_no_stand_in(pytester):
+    shutil.copy(CASES / "founding" / "gaudi-432-bug.json", pytester.path)
+    pytester.makefile(".json", other='{"format": "iso", "expect": "2020-01-01"}')
+    result = pytester.runpytest_subprocess("--stand-ins", "torch_npu")
+    assert result.ret == 0 and result.parseoutcomes()["passed"] == 1

@@ -70,13 +70,15 @@ def _start() -> None:
     try:
         _run_the_users_own()
     finally:
-        if folder:
-            try:
-                _wait_for_kernels(folder)
-            except Exception as error:
-                _record_fault(folder, error)
-        if names := os.environ.get("SHAPECHECK_STAND_INS"):
-            _install_stand_ins(names)
+        try:
+            if names := os.environ.get("SHAPECHECK_STAND_INS"):  # First, as the project's contracts may import them.
+                _install_stand_ins(names)
+        finally:
+            if folder:
+                try:
+                    _wait_for_kernels(folder)
+                except Exception as error:
+                    _record_fault(folder, error)
 
 
 if __name__ == "sitecustomize":

@@ -51,7 +51,7 @@ def _call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> A
     if callee is None:
         raise Dead
     dotted = getattr(callee, "dotted", None)
-    if m.in_contract is None and (name := m.world.contracted(dotted) or m.world.contract_written_by(callee)):
+    if m.in_contract is None and (name := m.world.contract_of(callee) or m.world.contract_written_by(callee)):
         return kernels.call(m, name, args, kwargs)
     if isinstance(callee, Function):
         return _enter(m, callee, args, kwargs)

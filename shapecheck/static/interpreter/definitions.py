@@ -83,6 +83,16 @@ def summary_of(node: ast.AST) -> Summary:
     return found
 
 
+def operator_of(node: ast.AST) -> str | None:
+    """`torch.ops.space.name`, for a function that a decorator of `torch.library` turns into that operator."""
+    for decorator in getattr(node, "decorator_list", ()):
+        if isinstance(decorator, ast.Call) and name_of(decorator.func) in ("custom_op", "triton_op"):
+            given = [*decorator.args[:1], *(keyword.value for keyword in decorator.keywords if keyword.arg == "name")]
+            if given and isinstance(name := getattr(given[0], "value", None), str):
+                return f"torch.ops.{name.replace('::', '.')}"
+    return None
+
+
 def name_of(node: ast.AST) -> str:
     """The last part of a dotted name."""
     if isinstance(node, ast.Subscript):

@@ -14,7 +14,7 @@ from shapecheck.core.rules import Rule
 from shapecheck.core.settings import Settings
 from shapecheck.core.terms import term_of
 from shapecheck.static.index import Definition, Import, Index, Source, SourceError
-from shapecheck.static.interpreter.definitions import Class, Frame, Function, Module, name_of
+from shapecheck.static.interpreter.definitions import Class, Frame, Function, Module, name_of, operator_of
 from shapecheck.static.interpreter.machine import Exhausted, Machine
 from shapecheck.static.interpreter.state import Dead, Key
 from shapecheck.static.reach import Reach
@@ -59,6 +59,7 @@ class World:
                 d for d in node.decorator_list if isinstance(d, ast.Call) and name_of(d.func) == "contract_for"
             ):
                 aliases = [keyword.value for keyword in call.keywords if keyword.arg == "aliases"]
+                aliases = [ast.Tuple([a], ast.Load()) if isinstance(a, ast.Constant) else a for a in aliases]
                 found = self.evaluate(
                     ast.Tuple([*call.args[:1], *(ast.Starred(a, ast.Load()) for a in aliases)], ast.Load()), source
                 )
@@ -71,6 +72,11 @@ class World:
         """The name under which this function has a contract that the checked code must keep to."""
         name = registry.canonical(dotted) if dotted else ""
         return name if name in self.own_contracts or any(c.guarded for c in registry.contracts_for(name)) else None
+
+    def contract_of(self, callee: Any) -> str | None:
+        """`contracted`, for a value."""
+        found = self.contracted(getattr(callee, "dotted", None))
+        return found or (self.contracted(operator_of(callee.node)) if isinstance(callee, Function) else None)
 
     def contract_written_by(self, callee: Any) -> str | None:
         """The name that a pack's function is the contract for, since a convention may call it."""

@@ -82,7 +82,7 @@ def each_at_least(m: Machine, values: Any, low: Any) -> Any:
 @word("each_at_most")
 def each_at_most(m: Machine, values: Any, high: Any) -> Any:
     items = m.sequence(values)
-    if not isinstance(high, Box):
+    if not isinstance(high, Box | tuple | Seq) and not (isinstance(high, Tensor) and t.same(high.rank, 1)):
         return sequences.each(items.length, t.at_most(items.item, m.integer(high)))
     bounds = m.sequence(high)
     return sequences.each(t.smaller(items.length, bounds.length), t.at_most(items.item, bounds.item))

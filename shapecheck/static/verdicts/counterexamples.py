@@ -73,6 +73,7 @@ def example_of(solver: Solver, obligation: Obligation, failure: Failure) -> Mode
         chosen.grant([t.at_most(1, size) for size in sizes_in(leaves)])
         chosen.grant(others)
         chosen.grant(_small(own, 8))
+        chosen.grant(_small(sizes_in(leaves), 128))
         if chosen.model is not None and failure.holds_for(chosen.model):
             return chosen.model
     return None

@@ -17,7 +17,7 @@ from shapecheck.static.verdicts import counterexamples
 from shapecheck.static.verdicts.cases import case_of
 from shapecheck.static.verdicts.concrete import Concretiser
 from shapecheck.static.verdicts.doubts import doubt_about
-from shapecheck.static.verdicts.results import PROVED, UNDECIDED, Problem, Results
+from shapecheck.static.verdicts.results import PROVED, UNDECIDED, Problem, Results, origin_of
 from shapecheck.static.verdicts.screening import may_be_proved
 from shapecheck.static.verdicts.search import Search
 
@@ -61,7 +61,8 @@ class Judge:
         if not own or not (is_here or obligation.op):
             return
         site = sites[own[-1]]
-        known = self.results.problems.get((site, rule))
+        trace = [other for other in sites if other is not site]
+        known = self.results.routes.get((site, rule, origin_of([*trace, site])))
         if known and known.finding.level == obligation.rule.level:
             return
         if not obligation.counted and not _is_worth_judging(obligation):
@@ -74,7 +75,7 @@ class Judge:
         if isinstance(outcome, Problem) and self._is_waived(rule, sites):
             outcome = "waived"
         if isinstance(outcome, Problem):
-            outcome.site, outcome.trace = site, [other for other in sites if other is not site]
+            outcome.site, outcome.trace = site, trace
             self.results.add(outcome)
         elif is_here and obligation.counted:
             self.results.note(site, rule, UNDECIDED if outcome else PROVED, outcome or "", blind)
@@ -103,6 +104,7 @@ class Judge:
             return "a counterexample was not confirmed"
         if proviso := "if this call is captured" if if_captured else doubt_about(obligation, failure):
             finding = dataclasses.replace(finding, level="warning", message=f"{proviso}: {finding.message}")
+        del self.spent[key]  # Another route to this call gets a budget of its own.
         encoder = Encoder((), (), True, lambda _: None)
         example: dict[str, Any] = {
             name: encoder.encode(_plain(concrete(obligation.values[name])))

@@ -1,5 +1,6 @@
 """What a check finds, as plain data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,15 @@ class Problem:
     conditions: list[tuple[Site, str]] = field(default_factory=list)
     case: dict[str, Any] | None = None
 
+    @property
+    def origin(self) -> str:
+        return origin_of([*self.trace, self.site])
+
+
+def origin_of(sites: Sequence[Site]) -> str:
+    """The function that a chain of calls starts in."""
+    return sites[0].function
+
 
 @dataclass
 class Results:
@@ -31,12 +41,13 @@ class Results:
 
     Verdicts that come from starting a function on unknown arguments wait in `blind`, under that function, until it is
     known whether another file has `called` it. `accepted` counts the problems that a baseline has taken out.
+    `routes` has a problem for each site, rule and origin, so that a baseline can tell a new caller from an old one.
     """
 
     verdicts: Verdicts = field(default_factory=dict)
     blind: dict[Site, Verdicts] = field(default_factory=dict)
     called: set[Site] = field(default_factory=set)
-    problems: dict[tuple[Site, str], Problem] = field(default_factory=dict)
+    routes: dict[tuple[Site, str, str], Problem] = field(default_factory=dict)
     calls: set[Site] = field(default_factory=set)
     errors: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
@@ -53,15 +64,23 @@ class Results:
         return all(verdicts.get((site, rule), (PROVED,))[0] == PROVED for verdicts in earlier)
 
     def add(self, problem: Problem) -> None:
-        key = problem.site, problem.finding.rule
-        self.note(*key, VIOLATED)
-        if key not in self.problems or problem.finding.level < self.problems[key].finding.level:
-            self.problems[key] = problem
+        key = problem.site, problem.finding.rule, problem.origin
+        self.note(problem.site, problem.finding.rule, VIOLATED)
+        if key not in self.routes or problem.finding.level < self.routes[key].finding.level:
+            self.routes[key] = problem
+
+    @property
+    def problems(self) -> list[Problem]:
+        """One for each site and rule, in order: the first error, or else the first warning."""
+        shown: dict[tuple[Site, str], Problem] = {}
+        for problem in sorted(self.routes.values(), key=lambda problem: problem.finding.level):
+            shown.setdefault((problem.site, problem.finding.rule), problem)
+        return [shown[key] for key in sorted(shown)]
 
     def include(self, other: "Results") -> None:
         for (site, rule), (verdict, reason) in other.verdicts.items():
             self.note(site, rule, verdict, reason)
-        for problem in other.problems.values():
+        for problem in other.routes.values():
             self.add(problem)
         self.blind |= other.blind
         self.called |= other.called
