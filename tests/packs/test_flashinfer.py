@@ -65,6 +65,7 @@ def pair(keys, values):
 GRAPH = {"use_cuda_graph": True, "qo_indptr_buf": index(3), "paged_kv_indptr_buf": index(3)}
 GRAPH |= {"paged_kv_indices_buf": index(4), "paged_kv_last_page_len_buf": index(2)}
 LARGER = {"qo_indptr_buf": index(4), "paged_kv_indptr_buf": index(4), "paged_kv_last_page_len_buf": index(3)}
+BY_HEAD = {"return_lse": True, "lse_layout": "HN"}
 BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
 
 
@@ -113,14 +114,23 @@ BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
         ({}, {"o_data_type": "bfloat16"}, {"out": half(6, 8, 64)}, "output-mismatch"),
         ({}, {}, {"lse": t(6, 8, dtype="float32"), "return_lse": True}, ""),
         ({}, {}, {"lse": t(8, 6, dtype="float32"), "return_lse": True}, "output-mismatch"),
+        ({}, {}, BY_HEAD | {"lse": t(8, 6, dtype="float32")}, ""),
+        ({}, {}, BY_HEAD | {"lse": t(6, 8, dtype="float32")}, "output-mismatch"),
+        ({}, {}, BY_HEAD | {"lse": t(8, 6, dtype="float32", stride=[1, 8])}, "not-contiguous"),
+        ({}, {}, {"lse_layout": "HN", "lse": t(6, 8, dtype="float32")}, ""),
+        (GRAPH | {"max_total_num_rows": 6}, {}, {}, ""),
+        (GRAPH | {"max_total_num_rows": 5}, {}, {}, "wrapper-graph-plan"),
+        ({"max_total_num_rows": 6}, {}, {}, "wrapper-graph-buffers"),
+        ({"backend": "fa3"}, {}, {"q": half(8, 8, 64)}, "wrapper-rows-mismatch"),
         ({"backend": "cudnn"}, {"qo_indptr": ints([0, 512, 3072])}, {}, ""),
+        ({"backend": "of-a-later-release"}, {"qo_indptr": ints([0, 512, 3072])}, {}, ""),
     ],
 )
 def test_prefill(init, plan, run, rules):
     assert found(*steps(PREFILL, init, plan, run)) == rules
 
 
-CORES = {"use_tensor_cores": True}
+CORES, NEEDS_CORES = {"use_tensor_cores": True}, "wrapper-needs-tensor-cores"
 DECODE_GRAPH = {"use_cuda_graph": True, "paged_kv_indptr_buffer": index(3), "paged_kv_indices_buffer": index(4)}
 
 
@@ -133,6 +143,9 @@ DECODE_GRAPH = {"use_cuda_graph": True, "paged_kv_indptr_buffer": index(3), "pag
         ({}, {"q_len_per_req": 2}, {"q": half(4, 8, 64)}, "wrapper-needs-tensor-cores"),
         (CORES, {"q_len_per_req": 2}, {"q": half(4, 8, 64)}, ""),
         (CORES, {"q_len_per_req": 2}, {}, "wrapper-rows-mismatch"),
+        ({}, {"fixed_split_size": 1}, {}, "wrapper-needs-tensor-cores"),
+        ({"batch_invariant": True}, {"num_qo_heads": 10}, {"q": half(2, 10, 64)}, ""),
+        ({}, {"num_qo_heads": 10, "use_token_head_sf": True}, {"kv_cache_sf": t(1)}, ""),
         ({}, {"last_page_len": ints([16, 0])}, {}, "wrapper-last-page-length"),
         ({}, {"indices": ints([3, 4, 0])}, {}, "wrapper-page-out-of-range"),
         ({}, {"data_type": "bfloat16"}, {"paged_kv_cache": t(4, 2, 16, 2, 64)}, ""),
@@ -178,6 +191,27 @@ def test_cascade(init, plan, run, rules):
 def test_padding_rows_were_once_let_through(package):
     padded = steps(PREFILL, run={"q": half(8, 8, 64)})
     assert [found(*padded, versions={package: v}) for v in ("0.6.6", "0.6.7")] == ["", "wrapper-rows-mismatch"]
+
+
+def test_plain_decode_came_to_take_groups_of_16():
+    grouped = steps(DECODE, plan={"num_qo_heads": 32}, run={"q": half(2, 32, 64)})
+    assert [found(*grouped, versions={"flashinfer": v}) for v in ("0.7.0", "0.7.1")] == [NEEDS_CORES, ""]
+    assert found(*grouped) == ""
+
+
+@pytest.mark.parametrize(
+    ("backend", "version", "rules"),
+    [("auto", "0.7.1", NEEDS_CORES), ("auto", "0.7.2", ""), ("fa2", "0.7.2", NEEDS_CORES)],
+)
+def test_several_tokens_may_go_to_cudnn(backend, version, rules):
+    plan = {"q_len_per_req": 2, "head_dim": 128, "num_qo_heads": 24}
+    calls = steps(DECODE, {"backend": backend}, plan, {"q": half(4, 24, 128)} | cache(4, 2, 16, 2, 128))
+    assert found(*calls, versions={"flashinfer": version}) == rules
+
+
+def test_declared_rows_replace_those_of_the_first_plan():
+    init = steps(PREFILL, GRAPH | {"max_total_num_rows": 7})[0]
+    assert found(init, *(steps(PREFILL, plan={"qo_indptr": ints([0, 1, n])})[1] for n in (2, 7))) == ""
 
 
 def test_in_a_graph_the_first_plan_bounds_the_rows():

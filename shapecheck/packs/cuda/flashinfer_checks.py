@@ -11,6 +11,7 @@ from shapecheck.packs import common
 from shapecheck.packs.cuda import flash_checks as flash
 from shapecheck.vocabulary import (
     Array,
+    contiguous,
     differences,
     dtype,
     each_at_least,
@@ -23,10 +24,10 @@ from shapecheck.vocabulary import (
     version_in,
 )
 
-SOURCE = "source: flashinfer-ai/flashinfer fb28d7242, flashinfer/{prefill,decode,cascade,utils}.py and scheduler.cuh"
+SOURCE = "source: FlashInfer 0.6.18 and 0.7.8, flashinfer/{prefill,decode,cascade,utils}.py and scheduler.cuh"
 UNCHECKED = SOURCE + "; nothing checks it"
 LAYOUTS = ("NHD", "HND")
-OTHER_BACKENDS = ("trtllm-gen", "cute-dsl", "cudnn")
+BACKENDS = ("auto", "fa2", "fa3")
 # Every plan replaces this attribute, also those of `fast_decode_plan` and its copies, which bypass `plan`.
 PLAN_MARK = "_plan_info"
 
@@ -44,14 +45,16 @@ LAYOUT = Rule(
 )
 GRAPH_BUFFERS = Rule(
     "wrapper-graph-buffers",
-    "with use_cuda_graph the wrapper needs every buffer, all sized for one number of requests",
+    "with use_cuda_graph the wrapper needs every buffer, all sized for one number of requests; "
+    "without it there is no max_total_num_rows",
     hint="each indptr buffer has one entry more than the buffer of last page lengths",
     source=SOURCE,
 )
 GRAPH_PLAN = Rule(
     "wrapper-graph-plan",
-    "with use_cuda_graph the buffers fix the batch size and bound the pages, and the first plan bounds the queries",
-    hint="keep a wrapper for each batch size, pad the batch to it, and plan the largest batch first",
+    "with use_cuda_graph the buffers fix the batch size and bound the pages, "
+    "and the first plan or max_total_num_rows bounds the queries",
+    hint="keep a wrapper for each batch size, and plan the largest batch first or declare max_total_num_rows",
     source=SOURCE,
 )
 INDEX_FORM = Rule(
@@ -131,7 +134,7 @@ def check_query_buffer(qo_indptr_buffer: Array, kv_indptr_buffer: Array) -> None
 
 
 def check_backend(constructed: Any) -> None:
-    if constructed.backend in OTHER_BACKENDS:
+    if constructed.backend not in BACKENDS or constructed.batch_invariant:
         not_covered("this backend of FlashInfer has no contract")
 
 
@@ -234,22 +237,29 @@ def check_rows(q: Array, planned_rows: int) -> None:
         require(q.shape[0] == planned_rows, PLANNED_ROWS)
 
 
-def check_outputs(q: Array, cache: Any, out: Array | None, lse: Array | None, window_left: Any, plan: Any) -> None:
+def check_outputs(
+    q: Array, cache: Any, out: Array | None, lse: Array | None, window_left: Any, plan: Any, heads_first: bool = False
+) -> None:
     result_shape = (q.shape[0], q.shape[1], part_of(cache, 1).shape[-1])
     tokens_by_heads = (q.shape[0], q.shape[1])
     if out is not None:
         require(out.shape == result_shape, common.OUTPUT)
         result_dtype = dtype(q) if plan.o_data_type is None else dtype(plan.o_data_type)
         require(dtype(out) == result_dtype, common.OUTPUT)
-    if lse is not None:
+    if lse is not None and heads_first:
+        heads_by_tokens = (q.shape[1], q.shape[0])
+        require(lse.shape == heads_by_tokens and dtype(lse) == "float32", common.OUTPUT)
+        require(contiguous(lse), flash.NOT_CONTIGUOUS)
+    elif lse is not None:
         require(lse.shape == tokens_by_heads and dtype(lse) == "float32", common.OUTPUT)
     require(on_device(out, lse), flash.ON_DEVICE)
     if window_left is not None:
         require(window_left == plan.window_left, PLANNED_WINDOW)
 
 
-def result_of(q: Array, cache: Any, o_data_type: Any, return_lse: bool) -> Any:
-    """The log-sum-exp is (tokens, heads), the transpose of FlashAttention's."""
+def result_of(q: Array, cache: Any, o_data_type: Any, return_lse: bool, heads_first: bool = False) -> Any:
+    """The log-sum-exp is (tokens, heads), the transpose of FlashAttention's, unless it is asked for heads first."""
     shape = (q.shape[0], q.shape[1], part_of(cache, 1).shape[-1])
     result = tensor(shape, dtype(q) if o_data_type is None else dtype(o_data_type))
-    return (result, tensor((q.shape[0], q.shape[1]), "float32")) if return_lse else result
+    lse_shape = (q.shape[1], q.shape[0]) if heads_first else (q.shape[0], q.shape[1])
+    return (result, tensor(lse_shape, "float32")) if return_lse else result

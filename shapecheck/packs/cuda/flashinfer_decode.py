@@ -9,11 +9,13 @@ from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.packs import common
 from shapecheck.packs.cuda import flashinfer_checks as wrappers
-from shapecheck.vocabulary import Array, not_covered, planned, remembered
+from shapecheck.vocabulary import Array, not_covered, planned, remembered, version_in
 
 INIT = "flashinfer.BatchDecodeWithPagedKVCacheWrapper.__init__"
 PLAN = "flashinfer.BatchDecodeWithPagedKVCacheWrapper.plan"
-GROUP_SIZES = (1, 2, 3, 4, 6, 8)
+FIRST_GROUP_SIZES = (1, 2, 3, 4, 6, 8)
+GROUP_SIZES = (*FIRST_GROUP_SIZES, 16)
+CUDNN_WIDTHS = (128, 256)
 
 TENSOR_CORES = Rule(
     "wrapper-needs-tensor-cores",
@@ -35,11 +37,20 @@ def construct(
     paged_kv_last_page_len_buffer: Array | None = None,
     backend: str = "auto",
     jit_args: Any = None,
+    jit_kwargs: Any = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Any:
     wrappers.check_wrapper(float_workspace_buffer, kv_layout)
     if use_cuda_graph:
         wrappers.check_buffers(paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer)
     return remembered()
+
+
+def check_tokens_per_request(constructed: Any, q_len_per_req: int, head_dim: int) -> None:
+    """Without tensor cores. From 0.7.2 the default backend hands several tokens to cuDNN, if the GPU is a Blackwell."""
+    if constructed.backend != "auto" or head_dim not in CUDNN_WIDTHS or version_in("flashinfer", "<0.7.2"):
+        require(q_len_per_req == 1, TENSOR_CORES)
 
 
 # The options are in the order in which FlashInfer still takes them by position.
@@ -78,14 +89,20 @@ def plan_batch(
     q_len_per_req: int = 1,
     *,
     window_right: int = 0,
+    use_token_head_sf: bool = False,
 ) -> Any:
+    if use_token_head_sf:
+        not_covered("caches with scales of their own have no contract")
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_pages(indptr, indices, last_page_len, page_size)
     require(num_qo_heads % num_kv_heads == 0, common.HEAD_GROUPS, stop=True)
     if not constructed.use_tensor_cores:
-        require(num_qo_heads // num_kv_heads in GROUP_SIZES, TENSOR_CORES)
-        require(q_len_per_req == 1 and fixed_split_size is None, TENSOR_CORES)
+        check_tokens_per_request(constructed, q_len_per_req, head_dim)
+        require(fixed_split_size is None, TENSOR_CORES)
+        if q_len_per_req == 1:
+            group_sizes = FIRST_GROUP_SIZES if version_in("flashinfer", "<0.7.1") else GROUP_SIZES
+            require(num_qo_heads // num_kv_heads in group_sizes, TENSOR_CORES)
     if constructed.use_cuda_graph:
         wrappers.check_fit(
             indices, last_page_len, constructed.paged_kv_indices_buffer, constructed.paged_kv_last_page_len_buffer
@@ -119,7 +136,7 @@ def run(
     kv_cache_sf: Any = None,
 ) -> Any:
     if kv_cache_sf is not None:
-        not_covered("nvfp4 caches have no contract")
+        not_covered("caches with scales of their own have no contract")
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_tensors(q, paged_kv_cache)
@@ -133,7 +150,7 @@ def run(
     rows_per_request = plan.q_len_per_req if q_len_per_req is None else q_len_per_req
     wrappers.check_rows(q, len(plan.last_page_len) * rows_per_request)
     if q_len_per_req is not None and not constructed.use_tensor_cores:
-        require(q_len_per_req == 1, TENSOR_CORES)
+        check_tokens_per_request(constructed, q_len_per_req, plan.head_dim)
     wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim, plan.head_dim)
     wrappers.check_page_ids(paged_kv_cache, plan.indptr, plan.indices)
     wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan)

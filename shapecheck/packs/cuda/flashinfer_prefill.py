@@ -29,11 +29,17 @@ def construct(
     backend: str = "auto",
     jit_args: Any = None,
     jit_kwargs: Any = None,
+    variant_owns_mask: bool = False,
+    max_total_num_rows: int | None = None,
+    *,
+    batch_invariant: bool = False,
 ) -> Any:
     wrappers.check_wrapper(float_workspace_buffer, kv_layout)
     if use_cuda_graph:
         wrappers.check_buffers(paged_kv_indptr_buf, paged_kv_indices_buf, paged_kv_last_page_len_buf)
         wrappers.check_query_buffer(qo_indptr_buf, paged_kv_indptr_buf)
+    else:
+        require(max_total_num_rows is None, wrappers.GRAPH_BUFFERS)
     return remembered()
 
 
@@ -94,8 +100,11 @@ def plan_batch(
             constructed.paged_kv_indices_buf,
             constructed.paged_kv_last_page_len_buf,
         )
-        first_plan = planned(self, PLAN, first=True)
-        wrappers.check_growth(qo_indptr, first_plan.qo_indptr)
+        if constructed.max_total_num_rows is None:
+            first_plan = planned(self, PLAN, first=True)
+            wrappers.check_growth(qo_indptr, first_plan.qo_indptr)
+        else:
+            require(lengths(qo_indptr)[-1] <= constructed.max_total_num_rows, wrappers.GRAPH_PLAN)
     return remembered(wrappers.PLAN_MARK)
 
 
@@ -115,6 +124,8 @@ def run(
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
+    lse_base: str = "log2",
+    lse_layout: str = "NH",
     enable_pdl: bool | None = None,
     window_left: int | None = None,
     sinks: Array | None = None,
@@ -124,7 +135,7 @@ def run(
     uses_spcompress: bool | None = None,
 ) -> Any:
     if kv_cache_sf is not None:
-        not_covered("nvfp4 caches have no contract")
+        not_covered("caches with scales of their own have no contract")
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_tensors(q, paged_kv_cache)
@@ -136,5 +147,6 @@ def run(
     value_width = plan.head_dim_qk if plan.head_dim_vo is None else plan.head_dim_vo
     wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim_qk, value_width)
     wrappers.check_page_ids(paged_kv_cache, plan.paged_kv_indptr, plan.paged_kv_indices)
-    wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan)
-    return wrappers.result_of(q, paged_kv_cache, plan.o_data_type, return_lse)
+    heads_first = return_lse and lse_layout == "HN"
+    wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan, heads_first)
+    return wrappers.result_of(q, paged_kv_cache, plan.o_data_type, return_lse, heads_first)
