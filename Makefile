@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: test demo lint unit format bench
+.PHONY: test demo lint unit format bench docs
 
 test: lint unit
 
@@ -20,6 +20,9 @@ demo: .venv/installed
 format: .venv/installed
 	$(BIN)/ruff check --fix --quiet . || true
 	$(BIN)/ruff format .
+
+docs: .venv/installed
+	$(BIN)/python docs/make_rules.py > docs/rules.md
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/contract.py

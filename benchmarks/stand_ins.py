@@ -74,8 +74,9 @@ def main():
     for name in ("npu_fused_infer_attention_score", "vLLM, soft cap"):
         for tokens in (5120, 10240, 20480):
             subprocess.run([sys.executable, __file__, name, str(tokens)], check=True)
-    example, start = Path(__file__).parents[1] / "examples" / "backend" / "test_backend.py", time.perf_counter()
-    check = runpy.run_path(str(example))["check"]
+    example, start = Path(__file__).parents[1] / "examples" / "backend", time.perf_counter()
+    sys.path.append(str(example))
+    check = runpy.run_path(str(example / "test_backend.py"))["check"]
     for batch in BATCHES:
         check(batch)
     print(f"{len(BATCHES)} standard batches through examples/backend: {time.perf_counter() - start:.1f} s")

@@ -37,7 +37,7 @@ def _show(name: str) -> None:
     click.secho(name, bold=True)
     for contract in registry.contracts_for(name):
         for parameter, spec in contract.declaration.specs.items():
-            click.echo(f"  {parameter}: {spec.text}")
+            click.echo(f"  {parameter}: {spec.text.replace('[Any, ', '[Array, ')}")
     for rule in sorted(_rules_of(name), key=lambda rule: rule.level):
         label = click.style(f"{rule.level}[{printable(rule.name)}]", fg=COLOURS[rule.level])
         click.echo(f"\n{label}: {printable(rule.reason)}")

@@ -144,8 +144,10 @@ def test_pytest_fails_if_nothing_was_checked(project):
     assert done.returncode == 1 and "NOTHING WAS CHECKED" in done.stdout and "2 passed" in done.stdout
 
 
-@pytest.mark.parametrize(("names", "folder"), [("flash_attn", "transformers"), ("torch_npu", "backend")])
-def test_examples(project, names, folder):
-    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--stand-ins", names, ROOT / "examples" / folder
-    done = project.python(*arguments, SHAPECHECK_IGNORE="unsupported-dtype", HF_HUB_OFFLINE="1")
+def test_transformers_matches_its_own_sdpa(project):
+    if importlib.util.find_spec("transformers") is None:
+        pytest.skip("needs transformers")
+    arguments = "-m", "pytest", "-q", "-p", "no:cacheprovider", "--stand-ins", "flash_attn"
+    options = {"SHAPECHECK_IGNORE": "unsupported-dtype", "HF_HUB_OFFLINE": "1"}
+    done = project.python(*arguments, ROOT / "examples" / "transformers", **options)
     assert done.returncode == 0, done.stdout

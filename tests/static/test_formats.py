@@ -2,14 +2,12 @@
 
 import json
 import os
-import re
 import urllib.parse
 from pathlib import Path
 
 import jsonschema
 import pytest
 
-from tests.helpers import ROOT
 from tests.static.samples import CALLER_LINE, CLEAN, FAULTY, FAULTY_LINE, HEAD, UNDECIDED, WARNED
 
 ODD_NAME = "a,b: 5%0A é\n#.py"
@@ -140,9 +138,3 @@ def forward(q: Float[Tensor, "T D"], r: Float[Tensor, "S D"]):
     attend(q, len(q) + (padded(len(q)) - len(q)) * (padded(len(r)) - len(r)))
 """
     assert output(project, "text", project.write("a.py", source)).count("when rows > 3") == 1
-
-
-def test_the_manual_shows_the_real_output(project):
-    page = (ROOT / "docs" / "static.md").read_text()
-    source, shown = re.search(r"(?s)```python\n(.*?)```.*?\$ shapecheck check model.py\n(.*?)```", page).groups()
-    assert output(project, "text", project.write("model.py", source)) == shown

@@ -1,0 +1,51 @@
+"""Prints docs/rules.md from the packs. `make docs` runs it."""
+
+import re
+
+from shapecheck import Rule, packs
+from shapecheck.core import bodies, registry
+from shapecheck.core.conventions import CONVENTIONS
+from shapecheck.static.models import rules as source_rules
+
+HEAD = """\
+# Rules
+
+`make docs` writes this page from the packs. `shapecheck rules KERNEL` shows one kernel's rules, with its annotations.
+[Limits](limits.md) says what is not checked, and [the GPU page](gpu.md) which rules were also seen on a device.
+"""
+
+
+def cell(text: str) -> str:
+    return re.sub(r"[\\`*<|]|\b_|_\b", r"\\\g<0>", text)
+
+
+def users() -> dict[str, list[Rule]]:
+    """The rules of each kernel, and of each method whose result an engine relies on."""
+    packs.load_builtin()
+    found = {f"`{name}`": [r for each in registry.contracts_for(name) for r in each.rules] for name in registry.names()}
+    for each in CONVENTIONS:
+        if each.promise:
+            owners = " or ".join(f"`*{name}`" for name in each.classes if name) or "any class"
+            found[f"`{each.method}` of {owners}, in source only"] = bodies.rules_of(each.promise)
+    return found
+
+
+def page() -> str:
+    used = users()
+    rules = sorted({rule for rules in used.values() for rule in rules}, key=lambda rule: rule.name)
+    bases = list(dict.fromkeys(rule.source for rule in rules if rule.source))
+    lines = [HEAD, "## By kernel", "", "| Kernel | Rules |", "|---|---|"]
+    lines += [f"| {name} | {', '.join(sorted({rule.name for rule in used[name]}))} |" for name in used]
+    lines += ["", "## By name", "", "| Rule | Level | Demands | Help | [Basis](#bases) |", "|---|---|---|---|--:|"]
+    for rule in rules:
+        basis = bases.index(rule.source) + 1 if rule.source else ""
+        lines.append(f"| `{rule.name}` | {rule.level} | {cell(rule.reason)} | {cell(rule.hint)} | {basis} |")
+    lines += ["", "## Plain operations, in source only", "", "| Rule | Level | Help |", "|---|---|---|"]
+    plain = sorted((rule for rule in vars(source_rules).values() if isinstance(rule, Rule)), key=lambda rule: rule.name)
+    lines += [f"| `{rule.name}` | {rule.level} | {cell(rule.hint)} |" for rule in plain]
+    lines += ["", "## Bases", "", *(f"{number}. {cell(basis)}" for number, basis in enumerate(bases, 1))]
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    print(page(), end="")
