@@ -15,9 +15,9 @@ def parse(text: str) -> ast.expr:
     try:
         tree = ast.parse(f"(\n{text}\n)", mode="eval").body
     except SyntaxError as error:
-        raise ValueError(f"{text!r} is not a Python expression: {error.msg}") from None
+        raise ValueError(f"{_start_of(text)} is not a Python expression: {error.msg}") from None
     except (RecursionError, MemoryError):
-        raise ValueError(f"{text[:40]!r}... is nested more than {MAX_DEPTH} deep") from None
+        raise ValueError(f"{_start_of(text)} is nested more than {MAX_DEPTH} deep") from None
     level: list[ast.AST] = [tree]
     for _ in range(MAX_DEPTH):
         if any(isinstance(n, ast.NamedExpr | ast.Await | ast.Yield | ast.YieldFrom) for n in level):
@@ -25,7 +25,11 @@ def parse(text: str) -> ast.expr:
         level = [child for node in level for child in ast.iter_child_nodes(node)]
         if not level:
             return tree
-    raise ValueError(f"{text[:40]!r}... is nested more than {MAX_DEPTH} deep")
+    raise ValueError(f"{_start_of(text)} is nested more than {MAX_DEPTH} deep")
+
+
+def _start_of(text: str) -> str:
+    return repr(text[:120]) + "..." * (len(text) > 120)
 
 
 def map_children(node: Node, change: Callable[[Any], Any]) -> Node:

@@ -37,12 +37,15 @@ def is_excluded(path: Path, excluded: Sequence[Patterns]) -> bool:
     return any(patterns.verdict(path, os.path.isdir(path)) for patterns in excluded if patterns.base != path)
 
 
-def _ignored_in(folder: Path) -> list[Patterns]:
+def _ignored_in(folder: Path, errors: list[str]) -> list[Patterns]:
     found = []
     for file in (folder / ".git" / "info" / "exclude", folder / ".gitignore"):
         try:
             lines = read_text(file, _MAX_IGNORE_BYTES).splitlines()
-        except (OSError, ValueError):
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except (OSError, ValueError) as error:
+            errors.append(f"{file}: cannot be read: {getattr(error, 'strerror', error)}")
             continue
         found.append(Patterns.of(folder, list(filter(_is_pattern, lines))))
     return found
@@ -68,7 +71,7 @@ def python_files(folder: Path, excluded: Sequence[Patterns], errors: list[str]) 
     """Without hidden files, virtual environments and what git ignores. What leaves out `folder` itself is waived."""
     folder = Path(os.path.abspath(folder))
     excluded = [patterns for patterns in excluded if patterns.base == folder or not patterns.verdict(folder, True)]
-    outer = [patterns for parent in _above(folder) for patterns in _ignored_in(parent)]
+    outer = [patterns for parent in _above(folder) for patterns in _ignored_in(parent, errors)]
     inherited = {folder: [patterns for patterns in outer if not patterns.verdict(folder, True)]}
 
     def is_kept(path: Path, ignored: list[Patterns], is_folder: bool) -> bool:
@@ -78,7 +81,7 @@ def python_files(folder: Path, excluded: Sequence[Patterns], errors: list[str]) 
 
     for name, folders, files in os.walk(folder, onerror=lambda e: errors.append(f"{e.filename}: {e.strerror}")):
         root = Path(name)
-        ignored = inherited.pop(root) + _ignored_in(root)
+        ignored = inherited.pop(root) + _ignored_in(root, errors)
         plain = [f for f in folders if f not in _SKIPPED_FOLDERS and not os.path.exists(root / f / "pyvenv.cfg")]
         folders[:] = sorted(inner for inner in plain if is_kept(root / inner, ignored, True))
         inherited |= {root / inner: ignored for inner in folders}

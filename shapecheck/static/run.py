@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from shapecheck.core.errors import SettingsError
+from shapecheck.core.text import show_bytes
 from shapecheck.static.cache import Cache
 from shapecheck.static.checker import Checker
 from shapecheck.static.verdicts.results import Results
@@ -19,7 +21,7 @@ T = TypeVar("T")
 _Checked = tuple[Path, Results, list[list[str]]]
 
 _RECURSION_LIMIT = 30_000
-_STACK_BYTES = 512 * 2**20
+_STACK_BYTES = 128 * 2**20
 _BYTES_FOR_A_WORKER = 40_000
 _MAX_WORKERS = 32
 
@@ -116,6 +118,8 @@ def _with_deep_stack(work: Callable[[], T]) -> T:
     try:
         thread = threading.Thread(target=run, daemon=True)
         thread.start()
+    except RuntimeError as error:
+        raise SettingsError(f"the check needs a thread with a stack of {show_bytes(_STACK_BYTES)}: {error}") from None
     finally:
         threading.stack_size(before)
     thread.join()

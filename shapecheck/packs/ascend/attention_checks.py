@@ -147,7 +147,9 @@ def batch_size(query: Array, layout: str) -> int:
 
 def per_request(given: Any, batch: int) -> list[int]:
     """A list of one length stands for every request, and entries past the batch are ignored."""
-    return lengths(given) * batch if len(given) == 1 else lengths(given)[:batch]
+    if len(given) == 1:
+        return lengths(given) * min(batch, 2**20)  # No kernel takes more, but a case file may describe any number.
+    return lengths(given)[:batch]
 
 
 def check_length_count(given: Any, batch: int) -> None:

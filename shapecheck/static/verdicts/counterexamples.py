@@ -56,9 +56,8 @@ def example_of(solver: Solver, obligation: Obligation, failure: Failure) -> Mode
     legal = [leaf for leaf in leaves if t.symbol_of(leaf).kind == "legal"]
     own = [leaf for leaf in leaves_of(obligation.condition) if not leaf.is_bool and t.symbol_of(leaf).kind == "unknown"]
     # An unknown argument should look right to the other rules, so that the contract gets as far as this one.
-    others = [
-        t.implies(o.guard, o.condition) for o in obligation.siblings if o is not obligation and o.rule.level == "error"
-    ]
+    siblings = sorted((o for o in obligation.siblings if o is not obligation), key=lambda o: o.rule.level)
+    others = [t.implies(o.guard, o.condition) for o in siblings]
     is_linear = not isinstance(failure.conditions[0], Term) or failure.conditions[0].is_linear
     for forced in ([], failure.fallback):
         chosen = _Wishes(solver, [*failure.conditions, *forced], mentioned, not is_linear)
@@ -73,7 +72,8 @@ def example_of(solver: Solver, obligation: Obligation, failure: Failure) -> Mode
         chosen.grant([t.at_most(1, size) for size in sizes_in(leaves)])
         chosen.grant(others)
         chosen.grant(_small(own, 8))
-        chosen.grant(_small(sizes_in(leaves), 128))
+        for bound in (128, 8):
+            chosen.grant(_small(sizes_in(leaves), bound))
         if chosen.model is not None and failure.holds_for(chosen.model):
             return chosen.model
     return None
