@@ -49,7 +49,8 @@ class Project:
 
         from shapecheck.cli.main import main
 
-        return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+        apart = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}  # click 8.1
+        return CliRunner(**apart).invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
 @pytest.fixture

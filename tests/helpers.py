@@ -1,11 +1,17 @@
 from pathlib import Path
 
 import pytest
+import torch
 
 from shapecheck import ContractViolation
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "cases"
+
+
+def needs_torch(version):
+    """docs/limits.md lists what older releases lack."""
+    return pytest.mark.skipif(torch.__version__ < version, reason=f"needs torch {version}")
 
 
 def refused(function, *args, **kwargs):

@@ -20,7 +20,7 @@ from shapecheck.core.shapes import Dim
 from shapecheck.core.specs import Spec
 from shapecheck.core.terms import term_of
 from shapecheck.core.unknown import Unreadable
-from shapecheck.runtime import tracing
+from shapecheck.runtime import compiling, tracing
 
 
 class Doubt(Exception):
@@ -298,7 +298,7 @@ class _Writer:
         if arrays:
             op, rules = ("", ()) if after else (declaration.name, declaration.rules_before)
             with self.block(
-                f"if not _sc_eager and {self.name('by_data', tracing.sized_by_data)}({', '.join(arrays)}):"
+                f"if not _sc_eager and {self.name('by_data', compiling.sized_by_data)}({', '.join(arrays)}):"
             ):
                 count = self.name("count_trace", tracing.count_trace)
                 self.emit(f"{count}({op!r}, (), {rules + declaration.rules_after!r})", *leave)

@@ -1,4 +1,4 @@
-"""Checks a call of a guarded Python function while Dynamo traces it: the compiled graph will not make that call."""
+"""Looks at a call's values while Dynamo traces it, as the compiled graph will not make that call."""
 
 import sys
 from types import SimpleNamespace
@@ -12,32 +12,58 @@ from shapecheck.runtime import tracing
 
 OTHER_SIZES = "the compiled graph also takes other sizes than those checked"
 
-_refusals: list[str] = []  # Dynamo traces one frame at a time.
+_answers: list[str] = []  # What a step at compile time tells the traced code. Dynamo traces one frame at a time.
 
 
 def check(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Dynamo traces this. Raising makes it run the call eagerly, unless fullgraph forbids that."""
+    """Checks a guarded Python function. Raising makes Dynamo run the call eagerly, unless fullgraph forbids that."""
     from torch._dynamo.comptime import comptime
 
     comptime(_judge)
-    refusal = _take_refusal()
+    refusal = _take_answer()
     if refusal:
         raise ContractViolation(refusal)
 
 
+def sized_by_data(*values: Any) -> bool:
+    """Whether a traced tensor has a size like that of `x[mask]`, on which Dynamo cannot branch."""
+    from torch._dynamo.comptime import comptime
+
+    comptime(_look_at_sizes)
+    return _take_answer() != ""
+
+
 @tracing.at_trace_time
-def _take_refusal() -> str:
-    return _refusals.pop() if _refusals else ""
+def _take_answer() -> str:
+    return _answers.pop() if _answers else ""
+
+
+def _tracer(context: Any) -> Any:
+    return context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+
+
+def _look_at_sizes(context: Any) -> None:
+    torch = sys.modules["torch"]
+    pending, kinds = [_tracer(context).symbolic_locals["values"]], torch._dynamo.variables
+    while pending:
+        variable = pending.pop().realize()
+        if isinstance(variable, kinds.TupleVariable):
+            pending += variable.items
+        elif isinstance(variable, kinds.TensorVariable):
+            fake = variable.as_proxy().node.meta["example_value"]
+            if torch.fx.experimental.symbolic_shapes.free_unbacked_symbols(fake):
+                _answers.append("sized by data")
+                return
 
 
 def _judge(context: Any) -> None:
-    tracer = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    tracer = _tracer(context)
     kernel = tracer.symbolic_locals["kernel"].realize().value
     before = tally.snapshot()
     try:
         kernel.safely(_judge_examples, kernel, tracer)
     except MEANT as error:
-        _refusals.append(str(error))
+        _answers.append(str(error))
         if not tracer.output.root_tx.one_graph:  # The eager call that follows is the one to count.
             tally.take_back(tally.snapshot() - before)
             kernel.warned.clear()

@@ -10,6 +10,7 @@ import re
 import sys
 import types
 import typing
+from collections.abc import KeysView
 from typing import Any
 
 from shapecheck.core.annotations import is_array_annotation
@@ -27,6 +28,9 @@ def _erased(hint: Any) -> Any:
 class _Table(dict[Any, str]):
     def __contains__(self, hint: object) -> bool:
         return super().__contains__(_erased(hint))
+
+    def keys(self) -> Any:
+        return KeysView(self)
 
     def get(self, hint: Any, default: Any = None) -> Any:
         return super().get(_erased(hint), default)

@@ -47,11 +47,14 @@ def other_tracer(values: Iterable[Any]) -> str | None:
 
 def may_be_recording(torch: Any) -> bool:
     """A quick test that is true under every tracer but Dynamo: fx, export, TorchScript's and fake tensors."""
-    return bool(
-        torch._C._len_torch_dispatch_stack()
-        or is_scripting()
-        or getattr(torch.fx._symbolic_trace, "_is_fx_tracing_flag", False)
-    )
+    return bool(torch._C._len_torch_dispatch_stack() or is_scripting() or _fx_test()())
+
+
+@functools.cache
+def _fx_test() -> Callable[[], bool]:
+    """Where both exist, `is_fx_tracing` logs a warning."""
+    tracer = sys.modules["torch"].fx._symbolic_trace
+    return cast(Callable[[], bool], getattr(tracer, "is_fx_symbolic_tracing", None) or tracer.is_fx_tracing)
 
 
 def is_symbolic(value: Any) -> bool:
@@ -106,17 +109,6 @@ def count_trace(op: str, held: tuple[str, ...], skipped: tuple[str, ...]) -> boo
     for rule in skipped:
         tally.skipped[rule, TRACING] += 1
     return True
-
-
-def sized_by_data(*values: Any) -> bool:
-    """Whether a traced tensor has a size like that of `x[mask]`, on which Dynamo cannot branch."""
-    torch = sys.modules["torch"]
-    for value in values:
-        if isinstance(value, torch.Tensor) and torch.fx.experimental.symbolic_shapes.has_free_unbacked_symbols(value):
-            return True
-        if isinstance(value, tuple) and sized_by_data(*value):
-            return True
-    return False
 
 
 @at_trace_time

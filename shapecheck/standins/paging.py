@@ -37,7 +37,7 @@ def write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     """Negative slots mark padding, and are skipped."""
     count = min(len(slots), len(rows))
     slots, used = slots[:count].long(), slots[:count] >= 0
-    slots, rows = slots[used], rows[:count][used]
-    if cache.element_size() == 1:  # torch cannot index-assign every 8-bit dtype.
+    if cache.element_size() == 1:  # torch cannot index every 8-bit dtype.
         cache, rows = cache.view(torch.uint8), rows.view(torch.uint8)
+    slots, rows = slots[used], rows[:count][used]
     cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.reshape(len(rows), *cache.shape[2:]).to(cache.dtype)

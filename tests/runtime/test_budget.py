@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shapecheck import ContractError, ContractWarning, contract
-from tests.helpers import accepts, broken, refused
+from tests.helpers import accepts, broken, needs_torch, refused
 
 HUGE = 10**6
 COLUMN, ROW = torch.ones(1, 1).expand(HUGE, 1), torch.ones(1, 1).expand(1, HUGE)
@@ -141,6 +141,7 @@ def test_memory_borrowed_from_numpy_is_no_allocation():
     assert broken(under_budget, torch.tensor) == ["memory-budget"]
 
 
+@needs_torch("2.9")
 def test_a_higher_order_operator_is_judged_by_its_result():
     @contract(memory_budget="1KiB")
     def choose(x):

@@ -9,7 +9,7 @@ from torch import Tensor, zeros
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from shapecheck import ContractWarning, contract
-from tests.helpers import broken, refused
+from tests.helpers import broken, needs_torch, refused
 
 LIMIT, FLOATS = 9, (torch.float32,)
 
@@ -84,6 +84,7 @@ def test_the_whole_grammar_compiles_to_one_graph(compile_counting):
     assert len(graphs) == 1
 
 
+@needs_torch("2.7")
 def test_simple_variadics_optionals_and_numpy_scalars_compile(compile_counting):
     @contract("lengths[0] > 0", "M == T")
     def function(
@@ -136,12 +137,14 @@ def test_a_violation_after_a_good_call_is_worded_in_full(compile_counting):
 @pytest.mark.parametrize(
     ("k", "text"), [((7, 3, 8), r"error\[H % Hk == 0\]"), ((7, 2), r"error\[shape-mismatch\]: k is not Float")]
 )
+@needs_torch("2.10")
 def test_under_fullgraph_torchs_error_names_the_rule(compile_counting, k, text):
     compiled, _ = compile_counting(attend)
     with pytest.raises(Exception, match=text):
         compiled(zeros(5, 4, 8), zeros(k), zeros(k), [7])
 
 
+@needs_torch("2.7")
 def test_warn_mode_keeps_the_graph(compile_counting, monkeypatch):
     monkeypatch.setenv("SHAPECHECK", "warn")
     compiled, graphs = compile_counting(attend)
@@ -206,6 +209,7 @@ def test_another_decorator_underneath(compile_counting, underneath, fullgraph):
     assert broken(compile_counting(add, fullgraph=False)[0], zeros(7)) == ["T < 5"]
 
 
+@needs_torch("2.7")
 def test_a_wrong_result_after_a_graph_break_is_worded_in_full(compile_counting, counts):
     @contract
     def shorten(x: Float[Tensor, "T"]) -> Float[Tensor, "T"]:
@@ -230,7 +234,7 @@ def test_tracers_that_hide_values_raise_no_false_alarm(counts):
     assert make_fx(total)(x)(x) == 9
     assert torch.vmap(torch.func.grad(total))(torch.ones(1, 3)).tolist() == [[3, 3, 3]]
     assert counts().held["x.min() >= 0"] == 0
-    assert torch.jit.trace(total, x)(x) == 9
+    assert not hasattr(torch.jit, "trace") or torch.jit.trace(total, x)(x) == 9
 
 
 def test_sizes_that_depend_on_data_are_skipped(counts):
@@ -253,10 +257,12 @@ def test_sizes_that_depend_on_data_keep_the_graph(compile_counting, counts):
         return x[x > 0]
 
     compiled, graphs = compile_counting(lambda x: add(positive(x), positive(x)))
-    assert (compiled(torch.tensor([1.0, -1, 2])).tolist(), len(graphs)) == ([2, 4], 1)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert (compiled(torch.tensor([1.0, -1, 2])).tolist(), len(graphs)) == ([2, 4], 1)
     assert {"n > 0", "k <= n"} <= {rule for rule, _ in counts().skipped} - counts().held.keys()
 
 
+@needs_torch("2.7")
 def test_a_configuration_with_a_dtype_is_no_tensor(compile_counting):
     @dataclasses.dataclass
     class Config:

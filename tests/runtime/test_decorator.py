@@ -15,7 +15,7 @@ from jaxtyping import Float
 from torch import Tensor, zeros
 
 from shapecheck import ContractError, ContractViolation, ContractWarning, contract
-from tests.helpers import accepts, broken, refused
+from tests.helpers import accepts, broken, needs_torch, refused
 
 Vector = Float[Tensor, "n"]
 
@@ -208,6 +208,7 @@ def test_torch_infers_an_operator_schema_through_the_decorator():
     assert torch.library.infer_schema(double, mutates_args=()) == "(Tensor x, SymInt times=2) -> Tensor"
 
 
+@needs_torch("2.7")
 def test_torch_makes_an_operator_of_a_function_with_shape_annotations():
     @torch.library.custom_op("shapecheck_test::add", mutates_args=())
     @contract

@@ -11,7 +11,7 @@ from torch._subclasses import FakeTensorMode
 
 from shapecheck import ContractViolation, Rule, contract_for, guard, require
 from shapecheck.runtime.compiling import OTHER_SIZES
-from tests.helpers import accepts, broken, refused
+from tests.helpers import accepts, broken, needs_torch, refused
 
 ROWS = Rule("rows", "one row per token")
 _numbers = itertools.count()
@@ -74,6 +74,7 @@ def test_an_operator_under_a_modules_name_stays_an_operator(library, module):
         assert refused(operator.default, torch.ones(5), [4])[0].op == "vendor.kernel"
 
 
+@needs_torch("2.7")
 def test_a_custom_op(module):
     @torch.library.custom_op("vendor_custom::kernel", mutates_args=())
     def kernel(key: torch.Tensor, lengths: list[int]) -> torch.Tensor:
@@ -220,6 +221,7 @@ def vendor(module):
     torch._dynamo.reset()
 
 
+@needs_torch("2.7")
 def test_a_python_function_is_checked_as_it_is_traced(vendor, counts):
     workspace = types.SimpleNamespace()
 
@@ -236,6 +238,7 @@ def test_a_python_function_is_checked_as_it_is_traced(vendor, counts):
     assert counts().violated == {"rows": 1}
 
 
+@needs_torch("2.10")
 def test_with_fullgraph_dynamos_error_quotes_the_finding(vendor, counts):
     with guard(), pytest.raises((torch._dynamo.exc.Unsupported, ContractViolation), match="key has 8 rows"):
         torch.compile(lambda key: vendor.kernel(key, [5]), fullgraph=True, backend="eager")(torch.zeros(8))
@@ -308,7 +311,7 @@ def test_a_function_that_was_compiled_before_the_block_and_again_after_it(vendor
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "error::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tracer", ["fx", "export", "jit"])
+@pytest.mark.parametrize("tracer", ["fx", "export", *["jit"] * hasattr(torch.jit, "trace")])
 def test_other_tracers_record_the_same_graph(vendor, counts, tracer):
     class Model(torch.nn.Module):
         def forward(self, key):

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 
 from shapecheck import ContractError, ContractWarning, contract
-from tests.helpers import accepts, broken
+from tests.helpers import accepts, broken, needs_torch
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -66,6 +66,7 @@ def test_names_defined_further_down_resolve_at_the_first_call():
     assert broken(early, torch.zeros(4), Later(torch.zeros(4))) == ["n <= LIMIT"]
 
 
+@needs_torch("2.7")
 def test_torch_infers_a_schema():
     @contract
     def function(x: Float[torch.Tensor, "n"]) -> Float[torch.Tensor, "n"]: ...

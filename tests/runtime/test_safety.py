@@ -167,7 +167,7 @@ def test_methods_that_are_not_python_functions_bind_as_before(module):
         method = functools.cache(lambda self, x: (self, x))
         shared = classmethod(functools.cache(lambda self, x: (self, x)))
         static = staticmethod(functools.cache(lambda x: x))
-        unbound = functools.partial(lambda x: x)
+        unbound = type("Callable", (), {"__call__": lambda self, x: x})()
 
     class Planner(Base): ...
 

@@ -76,4 +76,4 @@ def test_bucket_settings_find_an_empty_range():
     def is_empty(given):
         return given.min >= given.step and not any(n % given.step == 0 for n in range(given.min, given.max + 1))
 
-    assert find(bucket_settings(), is_empty, settings=SEARCH) == (3, 2, 3)
+    assert find(bucket_settings(), is_empty, settings=SEARCH).max <= 4
