@@ -10,7 +10,9 @@ from shapecheck.core.rules import Rule
 from shapecheck.core.shapes import BRACED
 from shapecheck.core.text import parse_bytes
 from shapecheck.static.contracts import annotations
-from shapecheck.static.contracts.annotations import Axes, Maker, Matcher, Spec
+from shapecheck.static.contracts.annotations import Axes, Spec
+from shapecheck.static.contracts.making import Maker
+from shapecheck.static.contracts.matching import Matcher
 from shapecheck.static.contracts.site import CallSite, scope_for, truth_of
 from shapecheck.static.index import Source, descendants
 from shapecheck.static.interpreter import calls, objects

@@ -85,7 +85,7 @@ def subscript(m: Machine, value: Any, index: Any) -> Any:
 
 
 def _subscript(m: Machine, value: Any, index: Any) -> Any:
-    from shapecheck.static.models import indexing, python
+    from shapecheck.static.models import indexing, numbers
 
     if value is None:
         raise Dead
@@ -100,7 +100,7 @@ def _subscript(m: Machine, value: Any, index: Any) -> Any:
     if isinstance(value, dict):
         return _look_up(m, value, index)
     if isinstance(value, Opaque) and value.dotted == "os.environ":
-        return python.setting(m, index)
+        return numbers.setting(m, index)
     if isinstance(value, Opaque) and (value.dotted or "").startswith(_GENERIC):
         return Generic(str(value.dotted), index if isinstance(index, tuple) else (index,))
     if isinstance(value, Opaque) and "@item" in value.children:

@@ -54,7 +54,7 @@ def _assign(m: Machine, node: ast.Assign | ast.AnnAssign) -> None:
 
 
 def _augment(m: Machine, node: ast.AugAssign) -> None:
-    from shapecheck.static.models import arithmetic, python
+    from shapecheck.static.models import arithmetic, methods
 
     name, old, other = operators.OPERATORS[type(node.op)], evaluate(m, node.target), evaluate(m, node.value)
     m.at(node)
@@ -63,7 +63,7 @@ def _augment(m: Machine, node: ast.AugAssign) -> None:
         if operators.is_array(pair[0]) and name != "matmul":
             return arithmetic.operate_in_place(m, name, *pair)
         if isinstance(pair[0], Box):
-            python.method(m, pair[0], {"add": "extend", "or_": "update"}.get(name, name), pair[1:], {})
+            methods.method(m, pair[0], {"add": "extend", "or_": "update"}.get(name, name), pair[1:], {})
             return pair[0]
         result = operators.binary(m, name, *pair)
         if isinstance(pair[0], Opaque) and "array" in vars(pair[0]):

@@ -7,6 +7,9 @@ from shapecheck.static.models import (
     arithmetic,
     creation,
     indexing,
+    joining,
+    methods,
+    numbers,
     products,
     python,
     reductions,
@@ -17,7 +20,19 @@ from shapecheck.static.models import (
 from shapecheck.static.models.registry import FUNCTIONS, METHODS, apply
 from shapecheck.static.symbolic.values import Opaque, Tensor
 
-__all__ = ["arithmetic", "creation", "indexing", "products", "python", "reductions", "shaping", "tensors", "vocabulary"]
+__all__ = [
+    "arithmetic",
+    "creation",
+    "indexing",
+    "joining",
+    "numbers",
+    "products",
+    "python",
+    "reductions",
+    "shaping",
+    "tensors",
+    "vocabulary",
+]
 
 _HOMES = {"torch": "torch", "torch.Tensor": "torch", "torch.nn.functional": "torch", "numpy": "numpy"}
 
@@ -37,7 +52,7 @@ def call_method(m: Machine, receiver: Any, name: str, args: list[Any], kwargs: d
     if not isinstance(receiver, Tensor):
         if isinstance(receiver, Opaque) or "*" in kwargs:
             raise Unmodelled
-        return python.method(m, receiver, name, args, kwargs)
+        return methods.method(m, receiver, name, args, kwargs)
     model = tensors.model_of(receiver, name)
     if model is None:
         return tensors.unmodelled(m, receiver, name, args, kwargs)

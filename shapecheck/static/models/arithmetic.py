@@ -4,7 +4,7 @@ from typing import Any
 
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.operators import ORDERINGS, is_array, on_integers
-from shapecheck.static.models import creation, products, rules
+from shapecheck.static.models import creation, memory, products, rules
 from shapecheck.static.models import geometry as g
 from shapecheck.static.models.registry import function, operation
 from shapecheck.static.symbolic import terms as t
@@ -58,7 +58,7 @@ def operate(m: Machine, name: str, a: Any, b: Any) -> Any:
     result = x.fresh(
         shape=shape, dtype=dtype, device=device, contiguous=contiguous, values=_values(m, name, sides, shape, dtype)
     )
-    return creation.allocated(m, result) if len(arrays) == 2 else result
+    return memory.allocated(m, result) if len(arrays) == 2 else result
 
 
 def _at_least(m: Machine, x: Tensor, sources: Any) -> g.Shape:

@@ -4,8 +4,8 @@ from typing import Any
 
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.operators import equal
-from shapecheck.static.models import creation, rules
 from shapecheck.static.models import geometry as g
+from shapecheck.static.models import memory, rules
 from shapecheck.static.models.registry import function, operation
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Int
@@ -27,7 +27,7 @@ def _result(m: Machine, x: Tensor, other: Tensor, shape: tuple[Int, ...]) -> Ten
             equal(m, x.dtype, other.dtype), rules.DTYPES, "{input} and {other} differ in dtype", input=x, other=other
         )
     contiguous = t.any_of(t.all_of(x.contiguous, other.contiguous), t.flag("contiguous"))
-    return creation.allocated(m, x.fresh(shape=shape, contiguous=contiguous))
+    return memory.allocated(m, x.fresh(shape=shape, contiguous=contiguous))
 
 
 def _contract(m: Machine, x: Tensor, y: Tensor, a: Int, b: Int) -> None:
@@ -77,7 +77,7 @@ def outer(m: Machine, x: Tensor, vec2: Any) -> Tensor:
         vec2=y,
     )
     dtype = g.promoted(m, x.dtype, y.dtype, "torch")
-    return creation.allocated(m, x.fresh(shape=(x.size(0), y.size(0)), dtype=dtype, contiguous=True))
+    return memory.allocated(m, x.fresh(shape=(x.size(0), y.size(0)), dtype=dtype, contiguous=True))
 
 
 @function("torch.nn.functional.linear")
@@ -131,7 +131,7 @@ def einsum(m: Machine, equation: Any, *operands: Any) -> Tensor:
     dtype = tensors[0].dtype
     for x in tensors[1:]:
         dtype = g.promoted(m, dtype, x.dtype, x.library)
-    return creation.allocated(m, tensors[0].fresh(shape=shape, dtype=dtype, contiguous=t.flag("contiguous")))
+    return memory.allocated(m, tensors[0].fresh(shape=shape, dtype=dtype, contiguous=t.flag("contiguous")))
 
 
 @function("torch.nn.functional.scaled_dot_product_attention")

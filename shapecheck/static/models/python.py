@@ -1,34 +1,20 @@
-"""Python's builtins, the methods of its containers, and settings from the environment."""
+"""Python's builtins on iterables and objects."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
+from shapecheck.core.errors import ContractError
+from shapecheck.core.rules import Rule
 from shapecheck.static.interpreter import containers, objects, operators
 from shapecheck.static.interpreter.definitions import Class, Partial
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
-from shapecheck.static.models import rules
-from shapecheck.static.models.registry import F, function
+from shapecheck.static.models.registry import builtin, function
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
-from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Ratio, Rows, Tensor, is_constant, merge, number
+from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Ratio, Rows, Tensor, number
 
-_TEXT_METHODS = frozenset(
-    [
-        "upper",
-        "lower",
-        "strip",
-        "startswith",
-        "endswith",
-        "replace",
-        "removeprefix",
-        "removesuffix",
-        "partition",
-        "rpartition",
-    ]
-)
 _TYPES: dict[str, Callable[[Any], bool]] = {
     "int": t.is_int,
     "bool": t.is_bool,
@@ -37,106 +23,16 @@ _TYPES: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def builtin(*names: str) -> Callable[[F], F]:
-    return function(*[f"builtins.{name}" for name in names])
-
-
 @builtin("len")
 def length(m: Machine, value: Any) -> Any:
     held = m.contents(value)
     return held.length if isinstance(held, Rows) else m.length(held)
 
 
-def setting(m: Machine, name: Any) -> Opaque:
-    """An environment variable that is set."""
-
-    def make() -> Opaque:
-        value = Opaque(name if isinstance(name, str) else "a setting", kind="setting")
-        value.never_none = True
-        return value
-
-    found: Opaque = t.memo(("setting", name), make)
-    return found
-
-
-@function("os.environ.get", "os.getenv")
-def environment(m: Machine, key: Any, default: Any = None) -> Any:
-    def make() -> t.Term:
-        is_set = t.flag(f"{setting(m, key).name} is set", "legal")
-        t.symbol_of(is_set).tags.add("setting")
-        t.symbol_of(is_set).preferred.append(t.negate(is_set))
-        return is_set
-
-    return merge(t.memo(("is set", key), make), setting(m, key), default, True)
-
-
-@builtin("int")
-@function("operator.index", "numpy.int32", "numpy.int64", "math.trunc")
-def to_int(m: Machine, value: Any) -> Any:
-    if isinstance(value, Opaque) and value.kind == "setting":
-        if "int" not in value.children:
-            value.children["int"] = amount = t.variable(value.name, "legal")
-            t.symbol_of(amount).tags.add("setting")
-            t.symbol_of(amount).usual.append(t.at_most(1, amount))
-        return value.children["int"]
-    if isinstance(value, str | float):
-        try:
-            return int(value)
-        except (ValueError, OverflowError):
-            raise Dead from None
-    if (ratio := _ratio(value)) is not None:
-        return t.pick(t.at_most(0, ratio.top), t.divide(ratio.top, ratio.bottom), -t.divide(-ratio.top, ratio.bottom))
-    return m.integer(value)
-
-
-def _ratio(value: Any) -> Ratio | None:
-    found = value.children.get("ratio") if isinstance(value, Opaque) else value
-    return found if isinstance(found, Ratio) else None
-
-
-def _register_rounding(name: str, sign: int) -> None:
-    @function(f"math.{name}")
-    def model(m: Machine, value: Any) -> Any:
-        if isinstance(value, float) and math.isfinite(value):
-            return getattr(math, name)(value)
-        ratio = _ratio(value)
-        return m.integer(value) if ratio is None else t.divide(ratio.top * sign, ratio.bottom) * sign
-
-
-_register_rounding("floor", 1)
-_register_rounding("ceil", -1)
-builtin("bool")(lambda m, value: m.truth(value))
-builtin("abs")(lambda m, value: t.larger(value, -value) if t.is_int(value) else m.opaque(value))
-builtin("divmod")(lambda m, a, b: (operators.binary(m, "floordiv", a, b), operators.binary(m, "mod", a, b)))
 builtin("slice")(lambda m, a, *rest: containers.Slice(*([a, *rest, None][:3] if rest else [None, a, None])))
-function(*[f"math.{name}" for name in ("sqrt", "exp", "pow", "tanh")])(
-    lambda m, *values: m.opaque(*values, kind="float")
-)
-function("math.prod")(lambda m, values: t.product(map(m.integer, m.items(values))))
 function("typing.cast")(lambda m, kind, value: value)
 function("functools.partial")(lambda m, callee, *args, **kwargs: Partial(callee, args, kwargs))
 function("itertools.accumulate")(lambda m, values: sequences.running_sum(m.sequence(values)))
-
-
-@function("math.log", "math.log2", "math.log10")
-def logarithm(m: Machine, value: Any, base: Any = None) -> Any:
-    if t.is_int(value):
-        m.check(t.below(0, value), rules.DOMAIN, "{x} has no logarithm", x=value)
-    return m.opaque(value, kind="float")
-
-
-@builtin("float")
-def to_float(m: Machine, value: Any) -> Any:
-    if isinstance(value, str | int | float):
-        try:
-            return float(value)
-        except (ValueError, OverflowError):
-            raise Dead from None
-    result = m.opaque(value, kind="float")
-    if isinstance(value, Opaque) and value.kind in (None, "float"):
-        result.number = value.number
-    result.never_none = True
-    return result
 
 
 def _register_extreme(name: str, largest: bool) -> None:
@@ -153,21 +49,21 @@ def _register_extreme(name: str, largest: bool) -> None:
             best = t.pick(t.below(0, values.length), best, default)
         else:
             raise Unmodelled
-        return best if _holds_integers(items) else number(best)
+        return best if holds_integers(items) else number(best)
 
 
 _register_extreme("max", True)
 _register_extreme("min", False)
 
 
-def _holds_integers(items: Any) -> bool:
+def holds_integers(items: Any) -> bool:
     return isinstance(items, Seq) or (isinstance(items, tuple) and all(map(t.is_int, items)))
 
 
 @builtin("sum")
 def total(m: Machine, values: Any, start: Any = 0) -> Any:
     result = sequences.total(m.sequence(values)) + m.integer(start)
-    return result if _holds_integers(m.contents(values)) else number(result)
+    return result if holds_integers(m.contents(values)) else number(result)
 
 
 def _register_quantifier(name: str, wanted: bool) -> None:
@@ -333,86 +229,8 @@ function("shapecheck.Rule")(lambda m, *args, **kwargs: _rule(args, kwargs))
 
 
 def _rule(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from shapecheck.core.errors import ContractError
-    from shapecheck.core.rules import Rule
-
     try:
         texts: Any = [value if isinstance(value, str) else "" for value in args]
         return Rule(*texts, **{name: value for name, value in kwargs.items() if isinstance(value, str)})  # type: ignore[arg-type]
     except (ContractError, TypeError):
         raise Unmodelled from None
-
-
-def method(m: Machine, receiver: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if isinstance(receiver, str) and name in _TEXT_METHODS and not kwargs:
-        if not all(isinstance(part, str) for arg in args for part in (arg if isinstance(arg, tuple) else [arg])):
-            raise Unmodelled
-        try:
-            return getattr(receiver, name)(*args)
-        except (TypeError, ValueError):
-            raise Dead from None
-    if t.is_int(receiver) and name == "item":
-        return receiver
-    if isinstance(receiver, tuple) and name == "numel":
-        return t.product(map(m.integer, receiver))
-    if not isinstance(receiver, Box):
-        raise Unmodelled
-
-    def apply(values: list[Any]) -> Any:
-        held, *given = values
-        try:
-            return (
-                _on_dict(m, receiver, held, name, given, kwargs)
-                if isinstance(held, dict)
-                else _on_list(m, receiver, held, name, given)
-            )
-        except Unmodelled:
-            if name not in ("get", "items", "keys", "values", "index", "count", "copy"):
-                m.escape((receiver, *given))
-            return m.opaque(held, *given)
-
-    return m.each_of([m.contents(receiver), *args], apply)
-
-
-def _on_list(m: Machine, box: Box, held: Any, name: str, args: list[Any]) -> Any:
-    if box.kind != "list":
-        raise Unmodelled
-    if name == "copy" and not args:
-        return m.box(held)
-    if name in ("append", "extend") and len(args) == 1:
-        more = (args[0],) if name == "append" else m.contents(args[0])
-        if isinstance(held, tuple) and isinstance(more, tuple):
-            m.put((box, ""), held + more)
-        elif all(_holds_integers(part) for part in (held, more)):
-            m.put((box, ""), m.sequence(held).join(m.sequence(more)))
-        else:
-            raise Unmodelled
-        return None
-    if name == "insert" and isinstance(held, tuple) and len(args) == 2 and type(args[0]) is int:
-        m.put((box, ""), (*held[: args[0]], args[1], *held[args[0] :]))
-        return None
-    raise Unmodelled
-
-
-def _on_dict(m: Machine, box: Box, held: dict[Any, Any], name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
-    if name == "copy" and not args:
-        return m.box(held, "dict")
-    if name in ("items", "keys", "values") and all(m.present(item) is True for item in held.values()):
-        return tuple(getattr(held, name)())
-    if name == "update" and "**" not in kwargs and all(isinstance(m.contents(more), dict) for more in args):
-        for more in (*map(m.contents, args), kwargs):
-            held = operators.updated(m, held, more)
-        m.put((box, ""), held)
-        return None
-    if name in ("get", "pop", "setdefault") and args and is_constant(args[0]):
-        default = args[1] if len(args) > 1 else None
-        value = m.pure(held.get(args[0], ABSENT), lambda item: default if item is ABSENT else item)
-        if name != "get":
-            m.put(
-                (box, ""),
-                {key: item for key, item in held.items() if key != args[0]}
-                if name == "pop"
-                else held | {args[0]: value},
-            )
-        return value
-    raise Unmodelled

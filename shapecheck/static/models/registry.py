@@ -23,6 +23,10 @@ def function(*names: str) -> Callable[[F], F]:
     return register
 
 
+def builtin(*names: str) -> Callable[[F], F]:
+    return function(*[f"builtins.{name}" for name in names])
+
+
 def operation(names: str, libraries: str = "torch") -> Callable[[F], F]:
     """A model of `x.name(...)` and of `library.name(x, ...)`."""
 

@@ -1,0 +1,61 @@
+"""What a new tensor may cost."""
+
+from typing import Any
+
+from shapecheck.core.dtypes import ITEMSIZE
+from shapecheck.core.rules import Finding
+from shapecheck.core.text import counted, show_bytes
+from shapecheck.packs.allocators import MEMORY_BUDGET
+from shapecheck.static.interpreter.machine import Machine
+from shapecheck.static.models import geometry as g
+from shapecheck.static.models import rules
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.solver import Model, parts_of
+from shapecheck.static.symbolic.terms import Int
+from shapecheck.static.symbolic.values import Tensor
+
+LONG_CONTEXT = 131_072
+
+
+def _counts_tokens(size: Int) -> bool:
+    """Whether a size grows with the sum or the maximum of some lengths, or with a token field."""
+    parts = t.polynomial(size)
+    atoms = [atom for factors, coefficient in parts.items() if coefficient > 0 for atom in factors]
+    return any(atom.op == "var" and "tokens" in t.symbol_of(atom).tags for atom in atoms) or any(
+        atom.op in ("branch", "ite") and all(_counts_tokens(side) or t.same(side, 0) for side in atom.args[1:])
+        for atom in atoms
+    )
+
+
+def allocated(m: Machine, x: Tensor, is_direct: bool = False) -> Tensor:
+    """Holds a new tensor to the memory budget. One that is allocated directly must not grow quadratically."""
+    if m.silent or m.in_contract is not None or not isinstance(x.shape, tuple) or x.device == "meta":
+        return x
+    item_size = min(ITEMSIZE[name] for name in g.options(x.dtype) or ["bool"])
+    if m.memory_budget is not None:
+        budget, needed = m.memory_budget, t.product(x.shape) * item_size
+
+        def confirm(concrete: Any) -> Finding | None:
+            text = f"a tensor of shape {list(concrete(x.shape))} needs at least {show_bytes(concrete(needed))}"
+            text += f", but the budget is {show_bytes(budget)}"
+            return (
+                None
+                if concrete(needed) <= budget
+                else Finding(MEMORY_BUDGET.name, "error", text, ("size",), hint=MEMORY_BUDGET.hint)
+            )
+
+        m.oblige(
+            MEMORY_BUDGET, t.at_most(needed, budget), {"size": x.shape}, confirm, only_always=True, counted=is_direct
+        )
+    if is_direct and sum(map(_counts_tokens, x.shape)) >= 2:
+        tokens = [term for term in parts_of(x.shape) if term.op == "var" and "tokens" in t.symbol_of(term).tags]
+        model = Model(dict.fromkeys(tokens, LONG_CONTEXT))
+        shape = [max(model.value(size), LONG_CONTEXT if _counts_tokens(size) else 1) for size in x.shape]
+        item_size = ITEMSIZE[x.dtype] if isinstance(x.dtype, str) else 2
+        text = (
+            f"two axes of this tensor grow with the number of tokens: at a context of {LONG_CONTEXT}, "
+            f"{shape} takes {show_bytes(t.product(shape) * item_size)} at {counted(item_size, 'byte')} an element"  # type: ignore[arg-type]
+        )
+        finding = Finding(rules.QUADRATIC.name, "warning", text, ("size",), hint=rules.QUADRATIC.hint)
+        m.records.warnings.append((m.sites(), finding, {"size": shape}))
+    return x

@@ -1,0 +1,102 @@
+"""Python's numbers, `math`, and settings from the environment, which become numbers."""
+
+import math
+from typing import Any
+
+from shapecheck.static.interpreter import operators
+from shapecheck.static.interpreter.machine import Machine
+from shapecheck.static.interpreter.state import Dead
+from shapecheck.static.models import rules
+from shapecheck.static.models.registry import builtin, function
+from shapecheck.static.symbolic import terms as t
+from shapecheck.static.symbolic.values import Opaque, Ratio, merge
+
+
+def setting(m: Machine, name: Any) -> Opaque:
+    """An environment variable that is set."""
+
+    def make() -> Opaque:
+        value = Opaque(name if isinstance(name, str) else "a setting", kind="setting")
+        value.never_none = True
+        return value
+
+    found: Opaque = t.memo(("setting", name), make)
+    return found
+
+
+@function("os.environ.get", "os.getenv")
+def environment(m: Machine, key: Any, default: Any = None) -> Any:
+    def make() -> t.Term:
+        is_set = t.flag(f"{setting(m, key).name} is set", "legal")
+        t.symbol_of(is_set).tags.add("setting")
+        t.symbol_of(is_set).preferred.append(t.negate(is_set))
+        return is_set
+
+    return merge(t.memo(("is set", key), make), setting(m, key), default, True)
+
+
+@builtin("int")
+@function("operator.index", "numpy.int32", "numpy.int64", "math.trunc")
+def to_int(m: Machine, value: Any) -> Any:
+    if isinstance(value, Opaque) and value.kind == "setting":
+        if "int" not in value.children:
+            value.children["int"] = amount = t.variable(value.name, "legal")
+            t.symbol_of(amount).tags.add("setting")
+            t.symbol_of(amount).usual.append(t.at_most(1, amount))
+        return value.children["int"]
+    if isinstance(value, str | float):
+        try:
+            return int(value)
+        except (ValueError, OverflowError):
+            raise Dead from None
+    if (ratio := _ratio(value)) is not None:
+        return t.pick(t.at_most(0, ratio.top), t.divide(ratio.top, ratio.bottom), -t.divide(-ratio.top, ratio.bottom))
+    return m.integer(value)
+
+
+def _ratio(value: Any) -> Ratio | None:
+    found = value.children.get("ratio") if isinstance(value, Opaque) else value
+    return found if isinstance(found, Ratio) else None
+
+
+def _register_rounding(name: str, sign: int) -> None:
+    @function(f"math.{name}")
+    def model(m: Machine, value: Any) -> Any:
+        if isinstance(value, float) and math.isfinite(value):
+            return getattr(math, name)(value)
+        ratio = _ratio(value)
+        return m.integer(value) if ratio is None else t.divide(ratio.top * sign, ratio.bottom) * sign
+
+
+_register_rounding("floor", 1)
+_register_rounding("ceil", -1)
+builtin("bool")(lambda m, value: m.truth(value))
+builtin("abs")(lambda m, value: t.larger(value, -value) if t.is_int(value) else m.opaque(value))
+builtin("divmod")(lambda m, a, b: (operators.binary(m, "floordiv", a, b), operators.binary(m, "mod", a, b)))
+
+
+function(*[f"math.{name}" for name in ("sqrt", "exp", "pow", "tanh")])(
+    lambda m, *values: m.opaque(*values, kind="float")
+)
+function("math.prod")(lambda m, values: t.product(map(m.integer, m.items(values))))
+
+
+@function("math.log", "math.log2", "math.log10")
+def logarithm(m: Machine, value: Any, base: Any = None) -> Any:
+    if t.is_int(value):
+        m.check(t.below(0, value), rules.DOMAIN, "{x} has no logarithm", x=value)
+    return m.opaque(value, kind="float")
+
+
+@builtin("float")
+def to_float(m: Machine, value: Any) -> Any:
+    if isinstance(value, str | int | float):
+        try:
+            return float(value)
+        except (ValueError, OverflowError):
+            raise Dead from None
+    result = m.opaque(value, kind="float")
+    if isinstance(value, Opaque) and value.kind in (None, "float"):
+        result.number = value.number
+    result.never_none = True
+    return result
