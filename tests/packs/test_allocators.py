@@ -36,3 +36,15 @@ def test_a_negative_size():
 )
 def test_results(op, kwargs, result):
     assert returned(call(f"torch.{op}", kwargs)) == result
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "result"),
+    [
+        ("full", {"size": [2], "fill_value": True}, "bool[2]"),
+        ("arange", {"start": 2, "end": 5}, "int64[3]"),
+        ("arange", {"start": 2, "end": 5, "step": 0.5}, "float32[6]"),
+    ],
+)
+def test_the_arguments_choose_the_dtype(op, kwargs, result):
+    assert returned(call(f"torch.{op}", kwargs)) == result

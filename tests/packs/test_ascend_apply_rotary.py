@@ -79,3 +79,14 @@ def test_the_results_describe_query_and_key():
     swapped = {"query": {"result_of": 0, "index": 1}, "key": {"result_of": 0, "index": 0}}
     assert found(call(APPLY, STEP), call(APPLY, STEP | swapped)) == ""
     assert found(call(APPLY, STEP), call(APPLY, step(tokens=5) | swapped)) == "rotary-positions-mismatch"
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "chip", "rules"),
+    [
+        (APPLY, step(width=66), "950", ""),
+        (APPLY, step(width=66) | {"rotary_mode": "quarter"}, "950", "rotary-head-size"),
+    ],
+)
+def test_where_one_kind_of_call_ends(op, kwargs, chip, rules):
+    assert found(call(op, kwargs), versions={"chip": chip} if chip else {}) == rules

@@ -324,3 +324,34 @@ def test_a_guard_reads_real_tensors_given_by_position(monkeypatch):
         module._npu_flash_attention(rows, rows, rows, mask, torch.tensor([[5, 7], [5, 7]]).int(), 0.1, 2, 2, rows)
         with pytest.raises(ContractViolation, match="mask-shorter-than-request"):
             module._npu_flash_attention(rows, rows, rows, mask, torch.tensor([4, 8]).int(), 0.1, 2, 2, rows)
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "chip", "rules"),
+    [
+        (PAGED, wide(640, 128), "950", ""),
+        (PAGED, DECODE | caches(8, 4, 128, 16), None, "cache-shape"),
+        (PAGED, wide(16, 2) | {"block_table": ints([[1], [3]]), "context_lens": ints([2, 1])}, None, ""),
+        (PAGED, DECODE | {"num_heads": 0}, None, "head-count-mismatch"),
+        (FLASH, PREFILL | {"num_heads": 0, "query": t(12, 0, 64), "out": t(12, 0, 64)}, None, "head-count-mismatch"),
+        (FLASH, PREFILL | {"key": t(12, 4, 64), "value": t(12, 4, 64)}, None, "head-count-mismatch"),
+        (
+            WRITE,
+            kv(3, 2, 16)
+            | caches(4, 128, 2, 16)
+            | {"slot_indices": ints([0, 1, 2]), "value": t(3, 4, 16), "value_cache": t(4, 128, 4, 16)},
+            None,
+            "key-value-mismatch",
+        ),
+        (
+            WRITE,
+            STORE | {"value": t(3, 2, 32, dtype="float16"), "value_cache": t(4, 128, 2, 64, dtype="float16")},
+            None,
+            "cache-shape",
+        ),
+        (RING, LATER | {"pre_out": None}, None, "ring-previous-step"),
+        (RING, LATER | {"prev_lse": None}, None, "ring-previous-step"),
+    ],
+)
+def test_where_one_kind_of_call_ends(op, kwargs, chip, rules):
+    assert found(call(op, kwargs), versions={"chip": chip} if chip else {}) == rules

@@ -298,3 +298,34 @@ def test_a_block_table_without_values_is_skipped_not_held():
     assert list(judge(call(FUSED, PAGED | {"block_table": t(2, 2, dtype="int32")})).skipped) == [
         "block-id-out-of-range"
     ]
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "chip", "rules"),
+    [
+        (FUSED, NZ | {"value": t(8, 2, 2, 128, 16)}, None, "packed-head-size?"),
+        (FUSED, DENSE | mask(4, 31) | {"actual_seq_lengths_kv": []}, None, "mask-shape"),
+        (FUSED, PAGED | {"actual_seq_lengths_kv": [200, 9, 0]}, None, "per-request-surplus?"),
+        (FUSED, DENSE | {"actual_seq_lengths": [], "actual_seq_lengths_kv": []}, None, ""),
+        (INCRE, DECODE | {"actual_seq_lengths": []}, None, ""),
+        (INCRE, PAGED_DECODE | {"actual_seq_lengths": []}, None, "length-count-mismatch"),
+        (
+            FUSED,
+            packed(2, 5, 12) | CACHE | {"block_table": ints([[1], [2], [3]]), "actual_seq_lengths_kv": [9, 9]},
+            None,
+            "length-count-mismatch",
+        ),
+        (FUSED, PACKED | {"pre_tokens": -3, "next_tokens": 2}, None, ""),
+        (FUSED, dense(rows=1) | mask(0, 32), None, ""),
+        (
+            INCRE,
+            PAGED_DECODE
+            | kv(70000, 16, 128, dtype="float16")
+            | {"query": t(2, 1, 512, dtype="float16"), "block_size": 16, "actual_seq_lengths": [20, 9]},
+            "310P",
+            "",
+        ),
+    ],
+)
+def test_where_one_kind_of_call_ends(op, kwargs, chip, rules):
+    assert found(call(op, kwargs), versions={"chip": chip} if chip else {}) == rules

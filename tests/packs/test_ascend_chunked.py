@@ -113,3 +113,14 @@ def test_310p():
 
 def test_950_has_no_prefix_kernel():
     assert found(call(QLENS, PREFIX), versions={"chip": "950"}) == "unsupported-on-chip"
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "chip", "rules"),
+    [
+        (QLENS, altered(PREFIX, "seq_len", dtype="int64"), None, "index-dtype"),
+        (QLENS, altered(PREFIX, "context_lens", dtype="int64"), None, "index-dtype"),
+    ],
+)
+def test_where_one_kind_of_call_ends(op, kwargs, chip, rules):
+    assert found(call(op, kwargs), versions={"chip": chip} if chip else {}) == rules

@@ -116,3 +116,14 @@ def test_950_refuses_what_others_may_take(kwargs, elsewhere, on_950):
 def test_out_dtype_may_be_a_number_of_torch_npu(query, code, result):
     kwargs = altered(v2(PACKED), "query", dtype=query) | {"dequant_scale_query": t(1), "out_dtype": code}
     assert returned(call(V2, kwargs)) == f"{result}[12, 8, 64] float32[0]"
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "chip", "rules"),
+    [
+        (V2, TREE | {"atten_mask": None}, None, "tree-mask?"),
+        (V2, DENSE_TREE | {"atten_mask": None}, None, "tree-mask?"),
+    ],
+)
+def test_where_one_kind_of_call_ends(op, kwargs, chip, rules):
+    assert found(call(op, kwargs), versions={"chip": chip} if chip else {}) == rules

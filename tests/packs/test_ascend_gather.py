@@ -101,3 +101,14 @@ def test_allocated_buffers_have_a_row_for_each_token():
 
 def test_given_buffers_are_returned_whole():
     assert returned(call(LOAD, LOADED | buffers(256))) == "bfloat16[256, 1, 512] bfloat16[256, 1, 64]"
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "chip", "rules"),
+    [
+        (GATHER, altered(GATHERED, "seq_lens", "block_tables", dtype="int64"), "950", ""),
+        (LOAD, LOADED | {"key": t(209, 512), "value": t(209, 64)}, None, ""),
+    ],
+)
+def test_where_one_kind_of_call_ends(op, kwargs, chip, rules):
+    assert found(call(op, kwargs), versions={"chip": chip} if chip else {}) == rules

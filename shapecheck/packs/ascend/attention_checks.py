@@ -152,15 +152,15 @@ def per_request(given: Any, batch: int) -> list[int]:
     return lengths(given)[:batch]
 
 
-def check_length_count(given: Any, batch: int) -> None:
+def check_length_count(given: Any, batch: int, for_any_batch: tuple[int, ...] = (1,)) -> None:
     require(is_lengths(given), LENGTHS_FORM, stop=True)
-    if len(given) != 1:
+    if len(given) not in for_any_batch:
         require(len(given) >= batch, common.LENGTH_COUNT)
 
 
 def check_padded_lengths(array: Array, layout: str, given: Any, batch: int) -> None:
-    """Lengths along a sequence axis, which may be longer than all of them."""
-    check_length_count(given, batch)
+    """Lengths along a sequence axis, which may be longer than all of them. An empty list is like none."""
+    check_length_count(given, batch, (0, 1))
     token_axis = TOKEN_AXIS[layout]
     require(each_at_least(lengths(given)[:batch], 0), common.NEGATIVE_LENGTH)
     require(each_at_most(lengths(given)[:batch], array.shape[token_axis]), LENGTH_BOUND)
