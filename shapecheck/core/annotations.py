@@ -18,6 +18,7 @@ from typing import Any
 from shapecheck.core import specs
 from shapecheck.core.dtypes import dtype_name
 from shapecheck.core.errors import ContractError, ContractWarning
+from shapecheck.core.functions import annotations_of
 from shapecheck.core.names import Unresolved, link
 from shapecheck.core.shapes import parse_shape
 from shapecheck.core.specs import ANYTHING, Spec
@@ -196,7 +197,7 @@ class Reader:
 
 def field_annotations(kind: type, init_only: Collection[str] = ()) -> dict[str, tuple[Any, type]]:
     """The annotation of each field of a record, and the class that declares it."""
-    declared = {n: (a, base) for base in reversed(kind.__mro__) for n, a in inspect.get_annotations(base).items()}
+    declared = {n: (a, base) for base in reversed(kind.__mro__) for n, a in annotations_of(base).items()}
     if dataclasses.is_dataclass(kind):
         names = [*(field.name for field in dataclasses.fields(kind)), *init_only]
         return {name: declared.get(name, (Any, kind)) for name in names}
@@ -230,6 +231,8 @@ def _is_record(hint: Any) -> bool:
 
 def _is_plain_class(hint: Any) -> bool:
     if not isinstance(hint, type) or hint is complex or hint.__module__ == "typing":
+        return False
+    if typing.Protocol in hint.__bases__:  # isinstance may refuse it.
         return False
     return type(hint) in (type, ABCMeta, enum.EnumType) or hint.__module__.startswith("torch")
 

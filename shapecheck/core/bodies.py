@@ -16,7 +16,7 @@ from typing import Any, TypeGuard
 
 from shapecheck.core import source, tally
 from shapecheck.core.expressions import load, map_children
-from shapecheck.core.functions import closure_of, inner_code, resolve
+from shapecheck.core.functions import annotations_of, closure_of, inner_code, resolve
 from shapecheck.core.judgement import active
 from shapecheck.core.reads import GUARDS, Reads
 from shapecheck.core.requiring import refuse, require
@@ -126,7 +126,7 @@ class _Rewriter:
     def compile(self) -> FunctionType:
         function, tree = self.function, copy.copy(self.tree)
         tree.body = self._block(tree.body, top=True)
-        tree.decorator_list, tree.returns = [], None
+        vars(tree).update(decorator_list=[], returns=None, type_params=[])
         tree.args = map_children(tree.args, lambda a: ast.arg(a.arg) if isinstance(a, ast.arg) else ast.Constant(None))
         cells = {name: CellType(value) for name, value in self.given.items()}
         cells |= zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
@@ -153,7 +153,7 @@ class _Rewriter:
         callee = resolve(func, self.scope)
         if term := term_of(callee):
             return term.plain
-        return _is_helper(callee, self.function) and callee.__annotations__.get("return") in (int, bool, str)
+        return _is_helper(callee, self.function) and annotations_of(callee).get("return") in (int, bool, str)
 
     def _find_plain_locals(self) -> None:
         """A local is plain if every value assigned to it is. Such names need no guard, which saves time."""

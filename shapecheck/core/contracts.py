@@ -10,7 +10,7 @@ from shapecheck.core import bodies, mismatches, registry, screen, source, specs,
 from shapecheck.core.annotations import Reader
 from shapecheck.core.declaration import Declaration
 from shapecheck.core.errors import ContractError, nearest
-from shapecheck.core.functions import closure_of, where_defined
+from shapecheck.core.functions import closure_of, signature_of, where_defined
 from shapecheck.core.judgement import AFTER_ERROR, Judgement, active
 from shapecheck.core.names import Unresolved
 from shapecheck.core.reading import skip_reason
@@ -56,7 +56,7 @@ class Contract:
         self, name: str, function: FunctionType, aliases: tuple[str, ...], renamed: Mapping[str, str], guarded: bool
     ) -> None:
         self.name, self.function, self.aliases, self.renamed, self.guarded = (name, function, aliases, renamed, guarded)
-        self.signature = inspect.signature(function)
+        self.signature = signature_of(function)
         parameters = self.signature.parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self.names = frozenset(p.name for p in parameters if p.kind != p.VAR_KEYWORD)

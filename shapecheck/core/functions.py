@@ -57,6 +57,28 @@ def generate_wrapper(title: str, lines: Iterable[str], given: dict[str, Any]) ->
     return generate(title, lines, given)
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    signature: inspect.Signature = _read_annotated(inspect.signature, function, "annotation_format")
+    return signature
+
+
+def annotations_of(owner: Any) -> dict[str, Any]:
+    annotations: dict[str, Any] = _read_annotated(inspect.get_annotations, owner, "format")
+    return annotations
+
+
+def _read_annotated(read: Callable[..., Any], owner: Any, keyword: str) -> Any:
+    """Python 3.14 evaluates annotations when they are read. If a name is not there yet, they are taken as text."""
+    try:
+        return read(owner)
+    except (NameError, AttributeError):
+        if sys.version_info >= (3, 14):
+            from annotationlib import Format
+
+            return read(owner, **{keyword: Format.STRING})
+        raise
+
+
 def parameter_list(signature: inspect.Signature) -> str:
     """`a, /, b, *, c` without annotations or defaults."""
     bare = [p.replace(annotation=MISSING, default=MISSING) for p in signature.parameters.values()]

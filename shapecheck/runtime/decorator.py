@@ -136,7 +136,7 @@ def _checker(
     if not isinstance(subject, type):
         if limit and inspect.isasyncgenfunction(subject):
             raise ContractError("memory_budget does not work on an async generator")
-        return Checker(name, subject, subject, inspect.signature(subject), before, after, limit)
+        return Checker(name, subject, subject, functions.signature_of(subject), before, after, limit)
     if "__dataclass_fields__" not in vars(subject):
         raise ContractError("a class under @contract must be a dataclass; put @contract above @dataclass")
     declared = field_annotations(subject, _init_only(subject))
@@ -165,7 +165,8 @@ def _checker(
 def _init_only(kind: Any) -> list[str]:
     """The `InitVar` parameters of a dataclass."""
     stored = {field.name for field in dataclasses.fields(kind)}
-    return [n for n in inspect.signature(kind.__init__).parameters if n in kind.__dataclass_fields__.keys() - stored]
+    taken = functions.signature_of(kind.__init__).parameters
+    return [name for name in taken if name in kind.__dataclass_fields__.keys() - stored]
 
 
 def _instance(self: Any, /, **fields: Any) -> Any:
@@ -196,7 +197,7 @@ def _delayed(checker: Checker) -> Callable[..., Any]:
 
 def _check_construction(kind: type, check: Callable[..., Any], checker: Checker) -> type:
     original = kind.__init__  # type: ignore[misc]
-    signature, init_only = inspect.signature(original), _init_only(kind)
+    signature, init_only = functions.signature_of(original), _init_only(kind)
     fields = "".join(
         f", {n}=self.{n}" + f" if _sc_hasattr(self, {n!r}) else _sc_unset()" * (n not in signature.parameters)
         for n in list(checker.signature.parameters)[1:]

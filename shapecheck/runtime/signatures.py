@@ -1,9 +1,10 @@
 """The parameters that a function or an operator really has."""
 
-import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+from shapecheck.core.functions import signature_of
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Signature:
 
 def of_function(function: Any) -> Signature:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature_of(function).parameters.values())
     except (TypeError, ValueError):
         return Signature([], True, None, {})
     kinds = {parameter.kind.name for parameter in parameters}

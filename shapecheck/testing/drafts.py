@@ -3,7 +3,6 @@
 import collections.abc
 import dataclasses
 import functools
-import inspect
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ from shapecheck.core import specs
 from shapecheck.core.declaration import Declaration
 from shapecheck.core.described import is_instance
 from shapecheck.core.dtypes import holds_integers
+from shapecheck.core.functions import signature_of
 from shapecheck.core.reading import read, read_all
 from shapecheck.core.shapes import Dim
 
@@ -162,7 +162,7 @@ class Draft:
             raise Unbuildable
         parts = {name: specs.Scalar("int", int) for name in spec.counts} | spec.fields
         if spec.kind is not dict:
-            taken = inspect.signature(spec.kind).parameters
+            taken = signature_of(spec.kind).parameters
             needed = {name: _plain_spec(p.annotation) for name, p in taken.items() if p.default is p.empty}
             parts = needed | {name: part for name, part in parts.items() if name in taken}
         fields = {name: self._value(part, f"{path}.{name}", path, name in spec.counts) for name, part in parts.items()}

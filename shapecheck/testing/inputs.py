@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-import inspect
 import itertools
 import sys
 import types
@@ -11,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+from shapecheck.core.functions import signature_of
 
 if TYPE_CHECKING:
     from shapecheck.testing.batch import Batch
@@ -145,7 +146,7 @@ class Inputs:
         kind = kind or _vllms_class()
         if kind is None:
             return types.SimpleNamespace(**fields | extra)
-        declared = inspect.signature(kind).parameters
+        declared = signature_of(kind).parameters
         return kind(**{name: value for name, value in fields.items() if name in declared} | extra)
 
 

@@ -260,3 +260,18 @@ def test_a_dtype_without_a_shape_is_an_error():
 
     with pytest.raises(ContractError, match="Float needs an array type and a shape"):
         contract(function)
+
+
+def test_a_protocol_of_a_package_named_like_torch_only_warns():
+    class Sized(typing.Protocol):
+        __module__ = "torchtitan.protocols"
+
+        def size(self): ...
+
+    with pytest.warns(ContractWarning, match="runtime_checkable"):
+
+        @contract
+        def f(x: Sized):
+            return x
+
+    assert f(1) == 1
