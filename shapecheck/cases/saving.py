@@ -68,9 +68,10 @@ def _lost_on_replay(case: dict[str, Any]) -> str | None:
         return None
     finally:
         tally.take_back(tally.snapshot() - before)
-    if outcome.findings or not outcome.skipped:
+    if outcome.outcome in ("violation", case["expect"]):
         return None
-    return "The call broke a rule that a replay cannot judge: " + "; ".join(outcome.skips())
+    causes = outcome.skips() or ["the case does not hold what made an argument wrong, such as its exact type"]
+    return "The call broke a rule that a replay cannot judge: " + "; ".join(causes)
 
 
 def _stem(op: str, rule: str) -> str:

@@ -1,6 +1,7 @@
 """`shapecheck replay`."""
 
 import json
+import os
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,7 +45,7 @@ def replay(paths: tuple[Path, ...], form: str) -> None:
 def _outcomes(paths: tuple[Path, ...]) -> Iterator[Replay]:
     seen: set[Path] = set()
     for given in paths:
-        found = list(find_cases(given)) if given.is_dir() else [given]
+        found = list(find_cases(given)) if os.path.isdir(given) else [given]
         if not found:
             yield Replay(given, error="the folder holds no case file")
         yield from (replaying.replay(path) for path in found if path not in seen)

@@ -10,6 +10,7 @@ from shapecheck.core.dtypes import ITEMSIZE, dtype_name
 from shapecheck.core.unknown import USES, Unknown, Unreadable
 
 NO_VALUES = "the case holds no values for a tensor"
+_UNNAMED = "the case does not name its accelerator"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,13 @@ class Device:
     @property
     def type(self) -> str:
         return self.name.partition(":")[0] if self.name else _Accelerator()
+
+    @property
+    def index(self) -> int | None:
+        if self.name is None:
+            raise Unreadable(_UNNAMED)
+        number = self.name.partition(":")[2]
+        return int(number) if number else None
 
     def __eq__(self, other: object) -> bool:
         other_name = other.name if isinstance(other, Device) else str(other)
@@ -50,7 +58,7 @@ class _Accelerator(str):
         return not self == other
 
     def __hash__(self) -> int:
-        raise Unreadable("the case does not name its accelerator")
+        raise Unreadable(_UNNAMED)
 
     def __repr__(self) -> str:
         return "the accelerator"
@@ -98,6 +106,10 @@ class Described:
     @property
     def is_cuda(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def is_npu(self) -> bool:
+        return self.device.type == "npu"
 
     @property
     def itemsize(self) -> int:
@@ -154,6 +166,8 @@ class Described:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in ("data_ptr", "get_device", "is_pinned"):  # The contents would answer for a new tensor on the CPU.
+            raise Unreadable("the case does not say where a tensor is stored")
         return getattr(self.contents(), name)
 
     def __repr__(self) -> str:

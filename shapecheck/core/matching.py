@@ -279,7 +279,7 @@ class Bindings:
 
 def _field(record: Any, name: str) -> Any:
     if isinstance(record, Record):
-        return record._fields.get(name, _ABSENT)
+        return record._fields.get(name, Unknown(record._reason))
     return record.get(name, _ABSENT) if isinstance(record, dict) else getattr(record, name, _ABSENT)
 
 

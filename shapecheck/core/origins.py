@@ -79,9 +79,13 @@ def origin_of(array: Any) -> Call | None:
         return array.origin
     reference, writes, call = _origins.get(id(array), (None, None, None))
     is_same = reference is not None and reference() is array and writes == _writes(array)
-    if _stamps and is_tensor(array) and array.is_cpu and array.ndim == 1 and len(array) and not has_no_data(array):
-        return _stamps.get(int(array[0])) or (call if is_same else None)
-    return call if is_same else None
+    stamped = _stamps.get(int(array[0])) if _stamps and _may_be_stamped(array) else None
+    return stamped or (call if is_same else None)
+
+
+def _may_be_stamped(array: Any) -> bool:
+    is_flat = is_tensor(array) and array.is_cpu and array.ndim == 1 and not has_no_data(array)
+    return is_flat and len(array) > 0 and holds_integers(array.dtype)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import types
 from pathlib import Path
 from typing import Any
 
-from shapecheck.cases.values import CaseError
+from shapecheck.cases.values import CaseError, CaseTensor, ResultOf
 from shapecheck.core.described import Described, Record
 from shapecheck.core.dtypes import dtype_name, holds_integers
 from shapecheck.core.text import counted
@@ -36,6 +36,8 @@ def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "
             return {key: real(item) for key, item in value.items()}
         if isinstance(value, Record):
             return _instance(value._classes[0], real(value._fields))
+        if isinstance(value, ResultOf):
+            raise CaseError(f"result_of {value.call} is not an earlier call")
         if isinstance(value, Unknown):
             raise CaseError(f"it uses a value that it does not describe: {value._reason}")
         if any(isinstance(size, Unknown) for size in getattr(value, "shape", ())):
@@ -77,13 +79,15 @@ def _tensor(described: Described, device: str, generator: Any) -> Any:
     import torch
 
     dtype, shape, strides = getattr(torch, dtype_name(described.dtype)), described.shape, described.stride()
+    offset = described.offset if isinstance(described, CaseTensor) else 0
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    span = offset + (0 if 0 in shape else last + 1)
     if device == "meta" and described.place != "cpu":
-        return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    span = 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        return torch.empty(span, dtype=dtype, device="meta").as_strided(shape, strides, offset)
     filling = torch.zeros(span) if holds_integers(dtype) else torch.randn(span, generator=generator)
     storage = filling.to(dtype)
     if described.values is not None:
-        places = torch.arange(span).as_strided(shape, strides)
+        places = torch.arange(span).as_strided(shape, strides, offset)
         storage[places] = torch.tensor(described.values, dtype=dtype).reshape(shape)
-    tensor = storage.to("cpu" if described.place == "cpu" else device).as_strided(shape, strides)
+    tensor = storage.to("cpu" if described.place == "cpu" else device).as_strided(shape, strides, offset)
     return tensor.numpy() if described.library == "numpy" else tensor

@@ -11,6 +11,7 @@ from examples.founding.cpu_engine import reconstruction
 from shapecheck import ContractViolation, ContractWarning, guard
 from shapecheck.cases import saving
 from shapecheck.cases.replay import replay
+from shapecheck.core import origins
 from shapecheck.testing import case_arguments
 from tests.helpers import CASES, broken
 from tests.test_founding import BUGS
@@ -195,3 +196,34 @@ def test_a_full_or_read_only_disk_leaves_the_violation_and_no_draft(project, mod
     with pytest.raises(ContractViolation, match="offsets ends at 4") as caught:
         model.Layer().forward(**arguments(model, offsets=torch.tensor([0, 2, 4])))
     assert os.strerror(code) in caught.value.__notes__[0] and not os.listdir("saved")
+
+
+UNSEEN = """
+from shapecheck import Rule, contract, contract_for, require
+
+@contract
+def lists(lengths: list[int]): ...
+
+def kernel(x, n): ...
+
+@contract_for("unseen.kernel")
+def rules(x, n):
+    require(n > 0, Rule("odd", "", level="warning"))
+    require(x.isfinite().all(), Rule("finite", ""))
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "cause"),
+    [("lists", [range(3)], "its exact type"), ("kernel", [torch.tensor([float("nan")]), 0], "skipped finite")],
+)
+def test_no_saved_case_fails_for_ever(project, monkeypatch, name, given, cause):
+    monkeypatch.setattr(origins, "_stamps", {1: None})  # As after a stand-in's plan, when NaN must not be looked up.
+    project.configure('cases = "saved"\ncontracts = ["unseen"]')
+    project.write("unseen.py", UNSEEN)
+    import unseen
+
+    with guard():
+        broken(getattr(unseen, name), *given)
+    [path] = project.path.glob("saved/*.json")
+    assert replay(path).difference() is None and cause in json.loads(path.read_text())["note"]

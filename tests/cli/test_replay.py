@@ -78,3 +78,32 @@ def test_torch_is_not_imported(project, program):
         "-c", f"import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); {program}"
     )
     assert (result.returncode, result.stdout.splitlines()[-1]) == (0, "False")
+
+
+def test_a_name_that_the_system_refuses_is_an_unreadable_case(project):
+    result = project.shapecheck("replay", "n" * 300)
+    assert result.exit_code == 2 and "cannot be read" in result.stderr
+
+
+PLACED = """
+from typing import NamedTuple
+from jaxtyping import Int
+from torch import Tensor
+from shapecheck import contract
+
+class Meta(NamedTuple):
+    slots: Int[Tensor, "T"]
+
+@contract("x.is_npu", "x.device.index == 1", "x.get_device() == 1")
+def run(x, meta: Meta): ...
+"""
+
+
+@pytest.mark.parametrize(("place", "unknown"), [({"device": "npu:1"}, []), ({}, ["x.device.index == 1"])])
+def test_what_a_case_leaves_out_is_skipped(project, place, unknown):
+    project.configure('contracts = ["placed"]')
+    project.write("placed.py", PLACED)
+    given = {"x": {"tensor": [1], "dtype": "int32", "values": [7], **place}, "meta": {"record": "placed.Meta"}}
+    project.write("a.json", json.dumps({"format": 1, "calls": [{"op": "placed.run", "kwargs": given}]}))
+    [case] = json.loads(project.shapecheck("replay", "a.json", "--format", "json").stdout)["cases"]
+    assert (case["outcome"], case["skipped"]) == ("pass", ["type-mismatch", *unknown, "x.get_device() == 1"])
