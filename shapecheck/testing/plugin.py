@@ -18,6 +18,8 @@ from shapecheck.testing import summary
 _AT_START = pytest.StashKey[Tally]()
 _OF_WORKERS = pytest.StashKey[Tally]()
 _REPLAYED = pytest.StashKey[Tally]()
+# pytest's options under which a session runs no test.
+_WITHOUT_TESTS = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -127,7 +129,7 @@ def _reports(config: pytest.Config) -> list[pytest.TestReport]:
 
 def _stand_ins_went_unused(config: pytest.Config) -> bool:
     """A replayed case is no call of a stand-in."""
-    only_looks = any(config.getoption(name, False) for name in ("collectonly", "setupplan", "showfixtures"))
+    only_looks = any(config.getoption(name, False) for name in _WITHOUT_TESTS)
     # A run of case files alone needs no kernel, though `addopts` may name stand-ins.
     ran = [report for report in _reports(config) if not has_case_name(Path(report.fspath))]
     if not config.getoption("stand_ins") or only_looks or (config.stash[_REPLAYED].calls and not ran):

@@ -1,6 +1,7 @@
 """Hypothesis strategies for batches and bucket settings. Each shrinks towards the plainest case."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from hypothesis import strategies as st
@@ -17,17 +18,23 @@ def _drawn(draw: st.DrawFn, given: Any) -> Any:
 def _lengths(block_size: int, low: int, blocks: int) -> st.SearchStrategy[int]:
     """Often beside the edge of a block."""
     edges = st.builds(lambda count, off: count * block_size + off, st.integers(1, blocks), st.integers(-2, 1))
-    return (st.integers(low, 12) | edges | st.integers(low, blocks * block_size)).map(lambda n: max(n, low))
+    return (st.integers(low, 12) | edges | st.integers(low, max(blocks * block_size, low))).map(lambda n: max(n, low))
 
 
 @st.composite
 def batches(
-    draw: st.DrawFn, /, kinds: tuple[str, ...] = KINDS, max_requests: int = 5, max_blocks: int = 2, **fixed: Any
+    draw: st.DrawFn, /, kinds: str | Sequence[str] = KINDS, max_requests: int = 5, max_blocks: int = 2, **fixed: Any
 ) -> Batch:
     """A keyword that names a field of `Batch` gives it a value or a strategy: `batches(window=None)`."""
+    kinds = [kinds] if isinstance(kinds, str) else kinds
     if unknown := {*fixed} - {field.name for field in dataclasses.fields(Batch)} or {*kinds} - {*KINDS}:
         raise ValueError(f"batches() does not know {', '.join(sorted(unknown))}")
     fields = {name: _drawn(draw, given) for name, given in fixed.items()}
+    count = len(fields.get("query_lens") or fields.get("cached_lens") or ())
+    most = count or max_requests
+    kinds = [kind for kind in kinds if most >= (2 if kind == "mixed" else 1)]
+    if not kinds or max_blocks < 1:
+        raise ValueError("batches() needs a kind, a block and room for a request, or for two in a mixed batch")
 
     def field(name: str, strategy: st.SearchStrategy[Any]) -> Any:
         return fields[name] if name in fields else fields.setdefault(name, draw(strategy))
@@ -43,11 +50,12 @@ def batches(
         "speculative": [st.tuples(st.integers(2, 4), held), st.tuples(st.integers(1, 4), held)],
     }[kind]
     requests = [draw(first), *([draw(prefill)] if kind == "mixed" else [])]
-    requests += draw(st.lists(others, max_size=max(max_requests - len(requests), 0)))
+    requests += draw(st.lists(others, min_size=max(count - len(requests), 0), max_size=most - len(requests)))
     requests.sort(key=lambda request: request[0] > 1 or not request[1])
-    shared = field("shared_prefix", st.just(0) if kind == "prefill" else st.sampled_from([0, 0, size]))
+    may_share = kind != "prefill" and min(fields.get("cached_lens", [size]), default=0) >= size
+    shared = field("shared_prefix", st.sampled_from([0, 0, size]) if may_share else st.just(0))
     fields.setdefault("query_lens", [new for new, _ in requests])
-    fields.setdefault("cached_lens", [shared + cached for _, cached in requests] if "query_lens" not in fixed else ())
+    fields.setdefault("cached_lens", [shared + cached for _, cached in requests])
     fields.setdefault("speculative", kind == "speculative")
     empty = field("padded_requests", st.just(0) | st.integers(0, 3))
     field("padded_tokens", st.integers(empty, empty + 8))

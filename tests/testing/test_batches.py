@@ -77,3 +77,22 @@ def test_bucket_settings_find_an_empty_range():
         return given.min >= given.step and not any(n % given.step == 0 for n in range(given.min, given.max + 1))
 
     assert find(bucket_settings(), is_empty, settings=SEARCH).max <= 4
+
+
+@pytest.mark.parametrize(
+    ("options", "holds"),
+    [
+        ({"kinds": "decode"}, lambda batch: batch.kind == "decode"),
+        ({"query_lens": (3, 4)}, lambda batch: batch.query_lens == (3, 4)),
+        ({"cached_lens": (5, 6, 0)}, lambda batch: batch.cached_lens == (5, 6, 0)),
+        ({"block_size": 1}, lambda batch: batch.block_size == 1),
+        ({"max_requests": 1}, lambda batch: len(batch.query_lens) == 1),
+    ],
+)
+def test_each_option_of_batches_is_kept_to(options, holds):
+    @QUICK
+    @given(batches(**options))
+    def check(batch):
+        assert holds(batch)
+
+    check()

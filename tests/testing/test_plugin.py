@@ -60,3 +60,10 @@ def test_case_files_alone_need_no_stand_in(pytester):
     pytester.makefile(".json", other='{"format": "iso", "expect": "2020-01-01"}')
     result = pytester.runpytest_subprocess("--stand-ins", "torch_npu")
     assert result.ret == 0 and result.parseoutcomes()["passed"] == 1
+
+
+@pytest.mark.parametrize("option", ["--setup-only", "--cache-show"])
+def test_a_session_that_runs_no_test_needs_no_stand_in(pytester, option):
+    pytester.makepyfile("def test_nothing(): ...")
+    result = pytester.runpytest_subprocess("--stand-ins", "flash_attn", option)
+    assert result.ret == 0 and "NOTHING WAS CHECKED" not in result.stdout.str()
