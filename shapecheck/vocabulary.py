@@ -76,6 +76,11 @@ def _values(array: Any) -> Any:
     return array.values
 
 
+def _is_several(value: Any) -> bool:
+    """Tells a sequence or a tensor of integers from one integer, in any form."""
+    return isinstance(value, Sequence) or bool(getattr(value, "ndim", 0))
+
+
 @functools.lru_cache(maxsize=1024)
 def _unsigned(count: int) -> struct.Struct:
     return struct.Struct(f"{count}Q")
@@ -110,9 +115,11 @@ def itemsize(value: Any) -> int:
 
 @Term()
 def contiguous(array: Any) -> bool | Broken:
-    if array.is_contiguous():
+    is_torchs = hasattr(array, "is_contiguous")
+    if array.is_contiguous() if is_torchs else array.flags.c_contiguous:
         return True
-    return Broken(f"{{0}} has shape {list(array.shape)} and strides {list(array.stride())}")
+    strides = array.stride() if is_torchs else (step // array.itemsize for step in array.strides)
+    return Broken(f"{{0}} has shape {list(array.shape)} and strides {list(strides)}")
 
 
 @Term(same=True)
@@ -181,7 +188,7 @@ def each_at_most(values: Sequence[int], high: int | Sequence[int]) -> bool | Bro
     """`high` is one bound for all, or a sequence with a bound for each."""
     values = lengths(values)
     if type(high) is not int:
-        high = lengths(high) if isinstance(high, Sequence) or getattr(high, "ndim", None) else integer(high)
+        high = lengths(high) if _is_several(high) else integer(high)
     if not isinstance(high, list) and (not values or max(values) <= high):
         return True
     bounds: Any = high if isinstance(high, list) else itertools.repeat(high)
@@ -245,7 +252,7 @@ def blocks_in_range(table: Any, key_lengths: int | Sequence[int], block_size: in
     import numpy as np
 
     entries = found.detach().cpu().numpy() if is_tensor(found) else np.asarray(found).reshape(table.shape)
-    by_row = [key_lengths] * len(entries) if isinstance(key_lengths, int) else list(lengths(key_lengths))
+    by_row = list(lengths(key_lengths)) if _is_several(key_lengths) else [integer(key_lengths)] * len(entries)
     if entries.size and entries.min() >= 0 and entries.max() < blocks:
         return True
     reach = np.asarray(by_row, dtype=np.int64)[: len(entries), None]

@@ -123,9 +123,16 @@ def _parse_toml(text: str) -> dict[str, Any]:
     return tomllib.loads(text)
 
 
+def _nearest_file() -> Path | None:
+    try:
+        return file_above(Path.cwd())
+    except FileNotFoundError:  # The working directory has been deleted.
+        return None
+
+
 @functools.cache
 def _from_file() -> Settings:
-    file = file_above(Path.cwd()) or next(filter(os.path.isfile, fallback_files), None)
+    file = _nearest_file() or next(filter(os.path.isfile, fallback_files), None)
     if file is None:
         return Settings()
     try:

@@ -113,3 +113,10 @@ def test_flashinfer_is_found_under_the_name_that_it_is_installed_by(project, mon
     monkeypatch.syspath_prepend(project.path)
     assert versions.installed.__wrapped__("flashinfer") == "0.6.5"
     assert versions.parse_versions({"flashinfer_python": "0.6.7"}) == {"flashinfer": "0.6.7"}
+
+
+def test_a_deleted_working_directory_has_the_defaults(project, monkeypatch):
+    (gone := project.path / "gone").mkdir()
+    monkeypatch.chdir(gone)
+    gone.rmdir()
+    assert settings.current() == settings.Settings()

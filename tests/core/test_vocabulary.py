@@ -35,3 +35,16 @@ def test_any_flat_sequence_will_do(name):
 def test_no_tensor_is_read_during_capture(name):
     with capturing(), pytest.raises(Unreadable):
         USES[name][0](torch.tensor([0, 2, 5]))
+
+
+@pytest.mark.parametrize("kind", [int, np.int64, torch.tensor])
+def test_one_length_for_all_rows_may_be_any_integer(kind):
+    table = torch.tensor([[0, 9]])
+    assert v.blocks_in_range(table, kind(4), 4, 2) is True
+    assert v.blocks_in_range(table, kind(5), 4, 2).text == "{0}[0, 1] is 9, but the cache has 2 blocks"
+
+
+@pytest.mark.parametrize("array", [np.zeros((2, 3)), torch.zeros(2, 3)])
+def test_contiguity_of_either_kind_of_array(array):
+    assert v.contiguous(array) is True
+    assert v.contiguous(array.T).text == "{0} has shape [3, 2] and strides [1, 3]"
