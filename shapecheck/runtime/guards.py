@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from types import MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from shapecheck.core import registry, settings
@@ -146,6 +146,8 @@ class _Guards:
             self._operators.assign(f"{operator}.{attribute}", name)
             return
         target = inspect.getattr_static(owner, attribute, None)
+        is_inherited = isinstance(owner, type) and isinstance(target, FunctionType) and attribute not in vars(owner)
+        heir = owner if is_inherited else object
         if isinstance(target, staticmethod | classmethod | MethodType):
             target = target.__func__
         if operator := operators.spelling_of(target):
@@ -155,7 +157,7 @@ class _Guards:
             hint = suggestion(attribute, vars(owner))
             warn_once(f"{spelling} has a contract, but {owner.__name__} has no such function{hint}")
         if patched := self._patched.get(id(target.__wrapped__ if isinstance(target, patching.Proxy) else target)):
-            patched[1].add_name(name)
+            patched[1].add_name(name, heir)
             return
         if _is_triton_kernel(target):
             remedy = "write the contract for the function that launches it"
@@ -167,6 +169,7 @@ class _Guards:
             warn_once(f"{spelling} is a class, which cannot be guarded; write the contract for {spelling}.__init__")
             return
         kernel = self._kernel(name, signatures.of_function(target))
+        kernel.add_name(name, heir)
         self._patched[id(target)] = target, kernel, patching.patch(owner, attribute, target, kernel)
 
 

@@ -14,6 +14,7 @@ from shapecheck.core.errors import MEANT, ContractError, SettingsError, suggesti
 from shapecheck.core.functions import where_defined
 from shapecheck.core.judgement import Judgement, Warned
 from shapecheck.core.reading import is_capturing
+from shapecheck.core.unknown import Unknown
 from shapecheck.runtime import compiling, tracing
 from shapecheck.runtime.enforce import enforce, warn_once
 from shapecheck.runtime.signatures import Signature
@@ -48,10 +49,20 @@ class Kernel:
     def __init__(self, name: str, signature: Signature, warned: Warned | None = None) -> None:
         self.name, self.signature, self.warned = name, signature, Warned() if warned is None else warned
         self.names = [name]
+        self._classes: dict[str, set[type]] = {}
+        self._is_inherited = False
 
-    def add_name(self, name: str) -> None:
+    def add_name(self, name: str, heir: type = object) -> None:
+        """A contract for a method that the class `heir` inherits does not bind the others that share it."""
         if name not in self.names:
             self.names.append(name)
+        self._classes.setdefault(name, set()).add(heir)
+        self._is_inherited |= heir is not object
+
+    def _names_for(self, args: tuple[Any, ...]) -> list[str]:
+        if not args or isinstance(args[0], Unknown):
+            return self.names
+        return [name for name in self.names if isinstance(args[0], tuple(self._classes[name]))]
 
     def __call__(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         torch = sys.modules.get("torch")
@@ -105,8 +116,11 @@ class Kernel:
     def check(self, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Callable[[Any], None] | None:
         """Enforce the contracts. If later calls will ask about this one, returns what to give its result to."""
         plan, method, kept = None, None, None
-        tally.calls[self.name] += 1
-        for name in self.names:
+        names = self._names_for(args) if self._is_inherited else self.names
+        if not names:
+            return None
+        tally.calls[names[0]] += 1
+        for name in names:
             for contract in registry.contracts_for(name):
                 judgement = Judgement(name, kwargs, caller, self.warned)
                 try:

@@ -347,3 +347,24 @@ def test_a_launcher_that_changes_the_tensors_does_not_vouch_for_its_operator(mod
     with guard():
         launch(torch.ones(3))
         assert counts().held["rows"] == 1 and broken(launch, torch.ones(3), doubles=True) == ["rows"]
+
+
+def test_a_contract_for_an_inherited_method_leaves_other_heirs_alone(module, counts):
+    class Base:
+        def run(self, n):
+            return n
+
+    small, large, free = (type(name, (Base,), {}) for name in ("Small", "Large", "Free"))
+    module("family", small, large)
+
+    @contract_for("family.Small.run")
+    def below(self, n):
+        require(n < 5, Rule("small", ""))
+
+    @contract_for("family.Large.run")
+    def above(self, n):
+        require(n > 5, Rule("large", ""))
+
+    with guard():
+        assert (broken(small().run, 5), broken(large().run, 5), free().run(5)) == (["small"], ["large"], 5)
+    assert counts().calls == {"family.Small.run": 1, "family.Large.run": 1}
