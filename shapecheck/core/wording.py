@@ -5,14 +5,14 @@ import contextlib
 import enum
 import numbers
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shapecheck.core.described import Device, is_array
 from shapecheck.core.dtypes import DType, dtype_name
 from shapecheck.core.expressions import evaluate, free_names, load
-from shapecheck.core.functions import MISSING, resolve
+from shapecheck.core.functions import MISSING, resolve, signature_of
 from shapecheck.core.reading import read
 from shapecheck.core.reads import Reads
 from shapecheck.core.rules import Finding, Rule
@@ -111,8 +111,8 @@ class Wording:
                 return self._first_failure(loop)
             case ast.Call(func=ast.Attribute(value=ast.Compare(ops=[_]) as test, attr="all"), args=[], keywords=[]):
                 return self._first_false_entry(test)
-            case ast.Call(args=arguments) if isinstance(result := self.value(node), Broken):
-                names = [self.text(a) if not self._is_constant(a) else "the rule" for a in arguments]
+            case ast.Call() if isinstance(result := self.value(node), Broken):
+                names = [self.text(a) if not self._is_constant(a) else "the rule" for a in self._arguments(node)]
                 return result.text.format(*names)
             case ast.Name() | ast.Attribute():
                 return self._state(node)
@@ -121,6 +121,13 @@ class Wording:
             case ast.UnaryOp(op=ast.Not(), operand=operand):
                 return self._with_operands(f"{self.text(operand)} is true", operand)
         return self._with_operands(f"{self.text(node)} is false", node)
+
+    def _arguments(self, call: ast.Call) -> Sequence[ast.expr]:
+        """In the order of the parameters, even if some are given by keyword."""
+        if not call.keywords:
+            return call.args
+        keywords = {keyword.arg or "": keyword.value for keyword in call.keywords}
+        return signature_of(self._held(call.func)).bind(*call.args, **keywords).args
 
     def _compared(self, left: ast.expr, op: ast.cmpop, right: ast.expr) -> str:
         kind = type(op)
@@ -191,9 +198,9 @@ class Wording:
             case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=ast.Name(id=axis)):
                 if axis.endswith("_axis"):
                     return f"{self.text(owner)} has {counted(self.value(node), axis.removesuffix('_axis'))}"
-            case ast.Call(func=func, args=arguments):
+            case ast.Call(func=func):
                 if (term := term_of(resolve(func, self.namespace))) and term.phrase:
-                    return term.phrase.format(*map(self.text, arguments), value=shown.strip("'"))
+                    return term.phrase.format(*map(self.text, self._arguments(node)), value=shown.strip("'"))
         match self.spell(node):
             case ast.Subscript(value=ast.Attribute(value=owner, attr="shape"), slice=ast.Constant(value=0)):
                 return f"{ast.unparse(owner)} has {counted(self.value(node), 'row')}"

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch
 
-from shapecheck import capturing
+from shapecheck import capturing, contract
 from shapecheck import vocabulary as v
 from shapecheck.core.unknown import Unreadable
+from tests.helpers import refused
 
 USES = {
     "non_decreasing": (v.non_decreasing, True),
@@ -48,3 +49,10 @@ def test_one_length_for_all_rows_may_be_any_integer(kind):
 def test_contiguity_of_either_kind_of_array(array):
     assert v.contiguous(array) is True
     assert v.contiguous(array.T).text == "{0} has shape [3, 2] and strides [1, 3]"
+
+
+def test_a_helper_that_is_given_keywords_words_its_failure():
+    @contract("v.each_at_most(high=limit, values=lengths)")
+    def f(lengths, limit): ...
+
+    assert refused(f, [1, 9], 3)[0].message == "lengths has 9 at index 1, but limit allows 3"
