@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from shapecheck.core import registry, settings, versions
 from shapecheck.core.described import NO_VALUES, Described, is_array, is_tensor
 from shapecheck.core.dtypes import ALIASES, ITEMSIZE, dtype_name, dtype_named, holds_integers, known_names
-from shapecheck.core.judgement import NO_ACCELERATOR, active
+from shapecheck.core.judgement import NO_ACCELERATOR, active, settings_in_force
 from shapecheck.core.origins import Remembered, call_on, origin_of
 from shapecheck.core.reading import is_capturing, read
 from shapecheck.core.requiring import Stop
@@ -52,11 +52,6 @@ __all__ = [
 
 # The array type for annotations in a module that does not import torch: `Int32[Array, "B"]`.
 Array = Any
-
-
-def _settings() -> settings.Settings:
-    judgement = active.get()
-    return judgement.settings if judgement else settings.current()
 
 
 def _version(name: str) -> str | None:
@@ -316,7 +311,7 @@ def chip() -> str | None:
 
 @Term("the budget is {value} bytes")
 def memory_budget() -> int | None:
-    return _settings().memory_budget
+    return settings_in_force().memory_budget
 
 
 @Term()

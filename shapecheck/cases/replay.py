@@ -69,10 +69,9 @@ def replay(path: Path) -> Replay:
 def judge_calls(case: Case, outcome: Replay) -> list[Call]:
     """Fill in `outcome`, and return the calls with earlier results in place."""
     project = settings.current()
-    given = dataclasses.replace(project, **case.settings)
-    given = dataclasses.replace(
-        given, ignore=project.ignore + given.ignore, versions={**project.versions, **given.versions}
-    )
+    ignore = (*project.ignore, *case.settings.get("ignore", ()))
+    versions = {**project.versions, **case.settings.get("versions", {})}
+    given = dataclasses.replace(dataclasses.replace(project, **case.settings), ignore=ignore, versions=versions)
     calls: list[Call] = []
     results: list[Any] = []
     instances: dict[str, origins.Instance] = {}
@@ -140,9 +139,9 @@ def _judge_decorated(declaration: Declaration, judgement: Judgement, results: di
         if default is parameter.empty:
             _check_present([name], judgement, f"calls[{at}]")
         arguments.setdefault(name, default)
-    for name in sorted(arguments.keys() - set(declaration.parameters)):
-        hint = suggestion(name, declaration.parameters)
-        raise CaseError(f"calls[{at}].kwargs: {judgement.op} has no parameter {name!r}{hint}")
+    if unknown := sorted(arguments.keys() - declaration.parameters):
+        hint = suggestion(unknown[0], declaration.parameters)
+        raise CaseError(f"calls[{at}].kwargs: {judgement.op} has no parameter {unknown[0]!r}{hint}")
     bindings = declaration.judge(judgement, arguments)
     if at in results:
         declaration.judge_result(judgement, bindings, results[at])

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shapecheck.core import dtypes
-from shapecheck.core.described import Described, Device, Record, dotted_name, is_array, is_tensor
+from shapecheck.core.described import Described, Device, Record, class_names, dotted_name, is_array, is_tensor
 from shapecheck.core.errors import suggestion
 from shapecheck.core.origins import describe
 from shapecheck.core.unknown import Unknown, Unreadable
@@ -284,10 +284,7 @@ class Encoder:
         return form
 
     def _record(self, value: Any, depth: int) -> dict[str, Any]:
-        classes = (
-            value._classes if isinstance(value, Record) else map(dotted_name, type(value).__mro__[:-1] or [object])
-        )
-        name, *bases = classes
+        name, *bases = value._classes if isinstance(value, Record) else class_names(value)
         fields = {}
         for attribute in sorted(self.attributes) if depth < _RECORD_DEPTH else ():
             with contextlib.suppress(Exception):

@@ -213,6 +213,11 @@ def dotted_name(thing: Any) -> str:
     return f"{module}.{thing.__qualname__}"
 
 
+def class_names(value: object) -> list[str]:
+    """The names by which a `Record` knows an object's class and its bases."""
+    return [dotted_name(kind) for kind in type(value).__mro__[:-1] or [object]]
+
+
 def is_instance(value: object, kind: Any) -> bool:
     """`isinstance`, for which a description counts as the thing that it describes."""
     if isinstance(value, Described | Record):

@@ -31,7 +31,7 @@ def inner_code(code: CodeType) -> CodeType:
 
 
 def _in_vllm() -> bool:
-    """vLLM opens the file of each function that it has compiled, unless that is `<string>`."""
+    """Older vLLM releases open the file of each function that they compile, unless that is `<string>`."""
     return "vllm.envs" in sys.modules
 
 

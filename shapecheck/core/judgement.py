@@ -88,6 +88,12 @@ class Judgement:
 active: ContextVar[Judgement | None] = ContextVar("judgement", default=None)
 
 
+def settings_in_force() -> Settings:
+    """Those of the call that is being judged, to which a replayed case may have added."""
+    judgement = active.get()
+    return judgement.settings if judgement else settings.current()
+
+
 def _worded(rule: Rule, explain: Callable[[], Finding]) -> Finding:
     """A fault in the wording must not hide a rule that is known to be broken."""
     try:

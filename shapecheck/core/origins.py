@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
-from shapecheck.core.described import Call, Described, Record, dotted_name, is_array, is_ndarray, is_tensor
+from shapecheck.core.described import Call, Described, Record, class_names, is_array, is_ndarray, is_tensor
 from shapecheck.core.dtypes import holds_integers
 from shapecheck.core.reading import has_no_data, why_unreadable
 from shapecheck.core.unknown import Unknown
@@ -50,7 +50,7 @@ def _copy(value: Any, keeps_values: Callable[[Any], bool]) -> Any:
     # Any other object may lead to a tensor, so only its own plain attributes and tensors are kept.
     fields = value._asdict() if hasattr(value, "_asdict") else getattr(value, "__dict__", {})
     kept = {name: item for name, item in fields.items() if isinstance(item, _PLAIN) or is_array(item)}
-    return Record([dotted_name(kind) for kind in type(value).__mro__[:-1] or [object]], _copy(kept, keeps_values))
+    return Record(class_names(value), _copy(kept, keeps_values))
 
 
 def _writes(array: Any) -> int | None:

@@ -6,13 +6,13 @@ from collections.abc import Iterator, ValuesView
 from contextvars import ContextVar
 from typing import Any
 
-from shapecheck.core import settings
 from shapecheck.core.described import Described, is_array, is_ndarray, is_tensor
-from shapecheck.core.judgement import active
+from shapecheck.core.judgement import active, settings_in_force
 from shapecheck.core.unknown import Unreadable
 
 _NEVER_ARRAYS = frozenset({int, float, bool, str, type(None), list, tuple, dict})
 _KEYED: tuple[type, ...] = (dict, type({}.values()))
+DATA_DEPENDENT = "a size or value depends on data that is not there"
 _NO_DATA = "a meta, fake or vmapped tensor has no values"
 _TORCH_LACKS_DATA = ("meta tensor", "tracing tensor", "vmap: it looks like")
 _declared_capture = ContextVar("capturing", default=False)
@@ -56,10 +56,8 @@ def has_no_data(tensor: Any) -> bool:
 def why_unreadable(tensor: Any) -> str | None:
     if has_no_data(tensor):
         return _NO_DATA
-    if not tensor.is_cpu:
-        judgement = active.get()
-        if (judgement.settings if judgement else settings.current()).values == "host":
-            return 'a tensor is on a device and values = "host"'
+    if not tensor.is_cpu and settings_in_force().values == "host":
+        return 'a tensor is on a device and values = "host"'
     return "a graph is being captured" if is_capturing() else None
 
 
@@ -95,5 +93,5 @@ def skip_reason(error: BaseException) -> str | None:
         return str(error)
     # A method or property that the rule calls may read a tensor out of our sight.
     if "DataDependent" in type(error).__name__:
-        return "a size or value depends on data that is not there"
+        return DATA_DEPENDENT
     return _NO_DATA if any(words in str(error).lower() for words in _TORCH_LACKS_DATA) else None

@@ -59,7 +59,7 @@ class Array(Spec):
             return True
         if isinstance(dtype, self.torch_dtype):
             return dtype in self.torch_dtypes
-        return _is_among(dtype_name(dtype), self.dtypes)
+        return is_among(dtype_name(dtype), self.dtypes)
 
 
 @dataclass(eq=False)
@@ -173,7 +173,7 @@ def axes_of(specs: list[Spec]) -> list[str]:
     return list(dict.fromkeys(dim.axis for array in arrays for dim in array.dims if dim.axis is not None))
 
 
-def _is_among(name: str, dtypes: DTypes) -> bool:
+def is_among(name: str, dtypes: DTypes) -> bool:
     if dtypes is None or name in dtypes:
         return True
     return any(not isinstance(dtype, str) and dtype.match(name) for dtype in dtypes)
@@ -183,7 +183,7 @@ def _is_among(name: str, dtypes: DTypes) -> bool:
 def _torch_dtypes(dtypes: DTypes) -> frozenset[Any]:
     torch = sys.modules["torch"]
     every = [value for value in list(vars(torch).values()) if type(value) is torch.dtype]
-    return frozenset(dtype for dtype in every if _is_among(dtype_name(dtype), dtypes))
+    return frozenset(dtype for dtype in every if is_among(dtype_name(dtype), dtypes))
 
 
 def is_scalar(value: Any, kind: type, tracing: bool = False) -> bool:

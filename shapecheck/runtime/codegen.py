@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from shapecheck.core import expressions, functions, specs, tally
 from shapecheck.core.declaration import Condition, Declaration
+from shapecheck.core.judgement import WAIVED
 from shapecheck.core.matching import read_traced
 from shapecheck.core.reads import GUARDS
 from shapecheck.core.shapes import Dim
@@ -277,7 +278,7 @@ class _Writer:
             source = self.expression(condition.tree, condition.names)
             if condition.text in self.ignored:
                 self.may_skip = True
-                self.emit(f"_sc_skips += (({condition.text!r}, 'waived'),)")
+                self.emit(f"_sc_skips += (({condition.text!r}, {WAIVED!r}),)")
             else:
                 self.decide(condition.text, f"not ({source.text})", source)
 

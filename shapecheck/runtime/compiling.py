@@ -7,6 +7,7 @@ from typing import Any
 from shapecheck.core import tally
 from shapecheck.core.errors import MEANT, ContractViolation
 from shapecheck.core.matching import TRACING
+from shapecheck.core.reading import DATA_DEPENDENT
 from shapecheck.core.unknown import Unknown, Unreadable
 from shapecheck.runtime import tracing
 
@@ -119,7 +120,7 @@ class _Examples:
         if isinstance(number, int | float):
             return number
         if number.node.hint is None:
-            raise Unreadable("a size or value depends on data that is not there")
+            raise Unreadable(DATA_DEPENDENT)
         self.vary = True
         return number.node.hint
 

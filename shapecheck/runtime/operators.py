@@ -75,7 +75,7 @@ class _Route:
             if any(overload._can_decompose() for overload in _overloads(self.operator)):
                 kernel.skip(TRACING)
             return True
-        if tracing.is_scripting() or tracing.any_placeholder(*map(type, args), *map(type, kwargs.values())):
+        if tracing.is_jit_tracing() or tracing.any_placeholder(*map(type, args), *map(type, kwargs.values())):
             kernel.skip("the operator is being traced")
             return True
         return False

@@ -24,7 +24,7 @@ def is_tracing() -> bool:
     return torch is not None and bool(torch.compiler.is_dynamo_compiling())
 
 
-def is_scripting() -> bool:
+def is_jit_tracing() -> bool:
     """Whether `torch.jit.trace` is recording, under which sizes are tensors. Quicker than `torch.jit.is_tracing`."""
     torch = sys.modules.get("torch")
     return torch is not None and bool(torch._C._is_tracing())
@@ -42,12 +42,12 @@ def other_tracer(values: Iterable[Any]) -> str | None:
     proxy = getattr(sys.modules.get("torch.fx"), "Proxy", ())
     if any(isinstance(value, proxy) for value in values):
         return "torch.fx is tracing"
-    return "torch.jit is tracing" if is_scripting() else None
+    return "torch.jit is tracing" if is_jit_tracing() else None
 
 
 def may_be_recording(torch: Any) -> bool:
     """A quick test that is true under every tracer but Dynamo: fx, export, TorchScript's and fake tensors."""
-    return bool(torch._C._len_torch_dispatch_stack() or is_scripting() or _fx_test()())
+    return bool(torch._C._len_torch_dispatch_stack() or is_jit_tracing() or _fx_test()())
 
 
 @functools.cache
@@ -63,7 +63,7 @@ def is_symbolic(value: Any) -> bool:
     if isinstance(value, list | tuple | dict):
         return any(map(is_symbolic, value.values() if isinstance(value, dict) else value))
     if isinstance(value, torch.Tensor):
-        return bool(is_scripting() or value._has_symbolic_sizes_strides)
+        return bool(is_jit_tracing() or value._has_symbolic_sizes_strides)
     return isinstance(value, torch.fx.Proxy | torch.SymInt | torch.SymFloat | torch.SymBool)
 
 

@@ -3,7 +3,6 @@
 import collections.abc
 import dataclasses
 import functools
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -222,8 +221,5 @@ def _plain_spec(annotation: Any) -> specs.Spec:
 
 @functools.cache
 def _legal_dtypes(dtypes: specs.DTypes, for_numpy: bool) -> tuple[str, ...]:
-    def admits(name: str) -> bool:
-        return dtypes is None or any(re.match(d, name) if isinstance(d, re.Pattern) else d == name for d in dtypes)
-
-    usual = [name for name in _DTYPES if admits(name) and not (for_numpy and name == "bfloat16")]
+    usual = [name for name in _DTYPES if specs.is_among(name, dtypes) and not (for_numpy and name == "bfloat16")]
     return tuple(usual or [name for name in dtypes or () if isinstance(name, str) and hasattr(torch, name)])
