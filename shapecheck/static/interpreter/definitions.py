@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from shapecheck.static.index import Definition, Import, Source, bindings_in, descendants
+from shapecheck.static.index import Definition, Import, Source, bindings_in, descendants, statements
 from shapecheck.static.interpreter.state import Exit, Mark
 
 
@@ -121,6 +121,19 @@ class Class:
     @functools.cached_property
     def decorators(self) -> list[str]:
         return [name_of(node.func if isinstance(node, ast.Call) else node) for node in self.node.decorator_list]
+
+    @functools.cached_property
+    def held_kinds(self) -> dict[str, list[ast.expr]]:
+        """For each attribute of `self`, the annotations and the called names in its assignments."""
+        found: dict[str, list[ast.expr]] = {}
+        for method in self.node.body:
+            for node in statements(method.body) if isinstance(method, Definition) else ():
+                match node:
+                    case ast.AnnAssign(ast.Attribute(ast.Name("self"), name), kind) | ast.Assign(
+                        [ast.Attribute(ast.Name("self"), name)], ast.Call(ast.Name() as kind)
+                    ):
+                        found.setdefault(name, []).append(kind)
+        return found
 
     @functools.cached_property
     def made_on_demand(self) -> frozenset[str]:

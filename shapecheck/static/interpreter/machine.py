@@ -216,6 +216,8 @@ class Machine(State):
         if isinstance(value, Seq):
             return value.length
         tensor = self.tensor(value)
+        if tensor.shape == () and tensor.library is None:  # The sum of a data frame, say.
+            return t.variable("a length", low=0)
         if tensor.shape == ():
             raise Dead
         return tensor.size(0)

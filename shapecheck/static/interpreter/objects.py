@@ -76,7 +76,7 @@ def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
             return None  # The first call stands for all.
         if owner is not None:
             value.children[name] = annotated(m, f"{value.name}.{name}", owner.annotated[name].annotation, owner.source)
-    elif tensors.is_tensor_attribute(value, name):
+    elif tensors.is_tensor_attribute(value, name) and not _is_own_object(m, value):
         value.used_as_array = True
         return tensors.attribute(m, m.tensor(value), name)
     child = value.child(name, f"{value.name}.{name}")
@@ -86,6 +86,16 @@ def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
     if name in TOKEN_FIELDS and isinstance(child.number, Term):
         t.symbol_of(child.number).tags.add("tokens")
     return child
+
+
+def _is_own_object(m: Machine, value: Opaque) -> bool:
+    """Whether this is an attribute that its class fills with an object from the source, and so no tensor."""
+    holder, name = value.children.get("@of", (None, ""))
+    if value.kind is not None or getattr(holder, "cls", None) is None:
+        return False
+    stated = [(kind, cls) for cls in m.world.ancestry(holder.cls)[0] for kind in cls.held_kinds.get(name, ())]
+    classes = filter(None, (annotated(m, name, kind, cls.source).cls for kind, cls in stated))
+    return any({"Tensor", "Parameter", "ndarray"}.isdisjoint(m.world.ancestry(cls)[1]) for cls in classes)
 
 
 def _starts_as_none(cls: Class, name: str) -> bool:

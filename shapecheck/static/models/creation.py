@@ -15,6 +15,8 @@ from shapecheck.static.symbolic.values import Box, Opaque, Tensor, default_float
 
 def sizes_from(m: Machine, sizes: tuple[Any, ...]) -> g.Shape:
     """A shape given as several integers, or as one sequence."""
+    if not sizes:  # torch refuses that, so this is another object's `view` or `expand`.
+        raise Unmodelled
     if len(sizes) == 1 and not t.is_int(sizes[0]) and not isinstance(sizes[0], Tensor):
         held = m.contents(sizes[0])
         if isinstance(held, Seq):

@@ -16,6 +16,8 @@ from shapecheck.static.symbolic.values import Box, Opaque, Tensor, mentioned, nu
 
 def index(m: Machine, x: Tensor, given: Any) -> Any:
     items = given if isinstance(given, tuple) else (given,)
+    if x.library is None and x.shape == ():  # The sum of a data frame, say, is no scalar.
+        raise Unmodelled
     if x.library is None and len(items) == 1 and not isinstance(given, Slice):  # It may be a list of anything.
         if not t.is_int(given):
             raise Unmodelled
