@@ -28,7 +28,7 @@ def scales(*shape, dtype="float32"):
 
 PLAIN = both("key value", t(4, 2, 64)) | caches() | slots(63, 0, -1, -1) | {"kv_cache_dtype": "auto"} | scales()
 FP8 = PLAIN | caches(dtype="uint8") | {"kv_cache_dtype": "fp8"}
-NARROW = PLAIN | {"value": t(4, 2, 32), "value_cache": t(4, 16, 2, 32)}
+NARROW = PLAIN | {"value": t(4, 2, 32), "value_cache": t(4, 16, 2, 32, stride=[2048, 128, 64, 1])}
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,8 @@ NARROW = PLAIN | {"value": t(4, 2, 32), "value_cache": t(4, 16, 2, 32)}
         (PLAIN | caches(4, 16, 128), None, "cache-write-shape"),
         (PLAIN | {"value_cache": t(5, 16, 2, 64)}, None, "key-value-mismatch"),
         (NARROW, "0.27.0", "cache-write-value-width"),
+        (NARROW | {"value_cache": t(4, 16, 2, 32)}, "0.27.0", "cache-write-value-width"),
+        (NARROW | {"value_cache": t(4, 16, 2, 32)}, None, "cache-write-strides"),
         (PLAIN | {"value": t(3, 2, 64)}, None, "cache-write-rows"),
         (PLAIN | slots(0, 64), None, "cache-write-slot-out-of-range"),
         (PLAIN | slots(7, 0, 7), None, "cache-write-slot-twice?"),

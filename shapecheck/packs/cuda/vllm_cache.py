@@ -53,7 +53,7 @@ CACHE_DTYPE = Rule(
 STRIDES = Rule(
     "cache-write-strides",
     "the kernel takes the heads of a token to be packed, and steps through both caches with the key cache's strides",
-    hint="call .contiguous() on key and value, and take both caches as like views",
+    hint="call .contiguous() on key and value, and take both caches as like views, also if their widths differ",
     source=_SOURCE,
 )
 ROWS = Rule(
@@ -129,7 +129,10 @@ def reshape_and_cache_flash(
     require(key_cache.shape[:3] == value_cache.shape[:3], common.KEY_VALUE)
     if version_in("vllm", "<=0.27.0"):
         require(value.shape[2] == key.shape[2], VALUE_WIDTH)
-    if key_cache.shape == value_cache.shape:
+        are_alike = key_cache.shape == value_cache.shape
+    else:
+        are_alike = key_cache.shape[:3] == value_cache.shape[:3]
+    if are_alike:
         check_cache_strides(key_cache, value_cache)
 
     require(contiguous(slot_mapping), flash.NOT_CONTIGUOUS)
