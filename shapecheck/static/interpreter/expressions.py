@@ -236,6 +236,9 @@ def _comprehension(m: Machine, node: ast.ListComp | ast.GeneratorExp | ast.SetCo
             if regular
             else m.opaque(*found, kind=kind if kind == "list" else "other")
         )
+        loop = node.generators[0]
+        if isinstance(result, Opaque) and isinstance(loop.target, ast.Tuple) and not isinstance(loop.iter, ast.Call):
+            result.children["@from records"] = True
     elif kind == "dict":
         result = dict(found) if all(is_key(key) for key, _ in found) else m.opaque(kind="other")
     elif kind == "set":

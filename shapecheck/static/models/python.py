@@ -35,6 +35,18 @@ function("functools.partial")(lambda m, callee, *args, **kwargs: Partial(callee,
 function("itertools.accumulate")(lambda m, values: sequences.running_sum(m.sequence(values)))
 
 
+def _tokens_unless_from_records(amount: t.Int, items: Any) -> t.Int:
+    """A batch's lengths come in flat lists. Parts of pairs, as in `h for h, w in sizes`, count other things."""
+    if (
+        isinstance(items, Opaque)
+        and "@from records" in items.children
+        and isinstance(amount, t.Term)
+        and amount.op == "var"
+    ):
+        t.symbol_of(amount).tags.discard("tokens")
+    return amount
+
+
 def _register_extreme(name: str, largest: bool) -> None:
     @builtin(name)
     def model(m: Machine, *given: Any, default: Any = ABSENT) -> Any:
@@ -42,7 +54,7 @@ def _register_extreme(name: str, largest: bool) -> None:
         if isinstance(items, tuple) and items and all(isinstance(item, int | float) for item in items):
             return max(items) if largest else min(items)
         values = m.sequence(items)
-        best: Any = sequences.extreme(values, largest)
+        best: Any = _tokens_unless_from_records(sequences.extreme(values, largest), items)
         if default is ABSENT:
             m.assume(t.below(0, values.length))
         elif t.is_int(default):
@@ -62,7 +74,7 @@ def holds_integers(items: Any) -> bool:
 
 @builtin("sum")
 def total(m: Machine, values: Any, start: Any = 0) -> Any:
-    result = sequences.total(m.sequence(values)) + m.integer(start)
+    result = _tokens_unless_from_records(sequences.total(m.sequence(values)), m.contents(values)) + m.integer(start)
     return result if holds_integers(m.contents(values)) else number(result)
 
 

@@ -80,3 +80,12 @@ def tests_options_that_are_not_known(q, k, v, table, **options):
     options[table.name] = q.squeeze((0, -1))
     if options:
         torch_npu.npu_fused_infer_attention_score(q, k, v, scale=0.1, input_layout="THD")  # error: unknown-layout
+
+
+def tiles(sizes, ranges, requests, new, old):
+    torch.zeros(max(height for height, _ in sizes), max(width for _, width in sizes))
+    labels = sum(end - start for start, end in ranges)
+    torch.zeros(labels, labels)
+    longest = max(len(request) for request in requests)
+    torch.zeros(longest, longest)  # warning: quadratic-allocation
+    torch.zeros(sum(new), max(a + b for a, b in zip(new, old)))  # warning: quadratic-allocation
