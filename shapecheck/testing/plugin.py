@@ -101,6 +101,7 @@ class CaseItem(pytest.Item):
 
         before = tally.snapshot()
         try:
+            installation.load_contracts()
             outcome = replay(self.path)
         except ContractError as error:
             raise pytest.fail.Exception(str(error), pytrace=False) from None

@@ -39,7 +39,7 @@ def test_everything_is_put_back_even_after_an_error():
             importlib.import_module(name)
         assert importlib.metadata.version("flash-attn").startswith("2.8")
         assert torch.ones(1, device="npu:0", pin_memory=True).npu().to("npu").pin_memory().is_cpu
-        assert torch.nn.Linear(1, 1).to("npu").npu().weight.is_cpu
+        assert torch.nn.Linear(1, 1).to("npu").npu().weight.is_cpu and torch.ones(1).npu().is_npu
         raise KeyError
     assert state() == before
     assert not hasattr(torch.ops.npu, "npu_incre_flash_attention") and importlib.util.find_spec("flash_attn") is None

@@ -67,3 +67,10 @@ def test_a_session_that_runs_no_test_needs_no_stand_in(pytester, option):
     pytester.makepyfile("def test_nothing(): ...")
     result = pytester.runpytest_subprocess("--stand-ins", "flash_attn", option)
     assert result.ret == 0 and "NOTHING WAS CHECKED" not in result.stdout.str()
+
+
+def test_a_contract_s_module_may_import_a_package_that_only_a_stand_in_provides(pytester):
+    pytester.makepyprojecttoml('[tool.shapecheck]\ncontracts = ["mine"]')
+    pytester.makepyfile(mine="import flash_attn, shapecheck\n@shapecheck.contract_for('mine.op')\ndef op(): ...")
+    pytester.makefile(".json", case='{"format": 1, "calls": [{"op": "mine.op", "kwargs": {}}]}')
+    pytester.runpytest_subprocess().assert_outcomes(passed=1)

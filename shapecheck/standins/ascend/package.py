@@ -70,6 +70,7 @@ def _extend_torch(torch: Any, changes: Changes) -> None:
     changes.item(sys.modules, "torch.npu", module)
     for kind in (torch.Tensor, torch.nn.Module):
         changes.attribute(kind, "npu", device.to_npu)
+    changes.attribute(torch.Tensor, "is_npu", property(lambda tensor: not tensor.is_meta))
     if not hasattr(torch.version, "cann"):
         changes.attribute(torch.version, "cann", None)
     _top()
