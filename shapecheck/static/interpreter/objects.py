@@ -22,6 +22,7 @@ _KINDS = {
     "typing.List": "list",
 }
 _KINDS |= {"torch.dtype": "dtype", "torch.device": "device", "torch.LongTensor": "torch", "torch.IntTensor": "torch"}
+_RECORD_BASES = frozenset({"NamedTuple", "BaseModel", "BaseSettings", "Struct", "PreTrainedConfig", "PretrainedConfig"})
 
 
 def attribute(m: Machine, value: Any, name: str) -> Any:
@@ -70,7 +71,7 @@ def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
         member = m.world.class_member(value.cls, name)
         order = m.world.ancestry(value.cls)[0]
         owner = next((cls for cls in order if name in cls.annotated), None)
-        if isinstance(member, Function | Class) or (member is not ABSENT and _is_class_constant(order, name)):
+        if isinstance(member, Function | Class) or (member is not ABSENT and _is_class_constant(m, value.cls, name)):
             return _bound(m, member, value, value.cls, name)
         if any(name in cls.made_on_demand and _starts_as_none(cls, name) for cls in order):
             return None  # The first call stands for all.
@@ -105,8 +106,11 @@ def _starts_as_none(cls: Class, name: str) -> bool:
     return bool(values) and all(isinstance(value, ast.Constant) and value.value is None for value in values)
 
 
-def _is_class_constant(order: list[Class], name: str) -> bool:
-    is_field = any(name in cls.annotated and "dataclass" in cls.decorators for cls in order)
+def _is_class_constant(m: Machine, kind: Class, name: str) -> bool:
+    """A decorator, or a base such as pydantic's, may turn an annotated value into a field's default."""
+    order, foreign = m.world.ancestry(kind)
+    has_fields = not _RECORD_BASES.isdisjoint(foreign)
+    is_field = any(name in cls.annotated and (has_fields or cls.decorators) for cls in order)
     assigns = any(f"self.{name} =" in cls.source.text or name in cls.source.stored_attributes for cls in order)
     return not is_field and not assigns
 

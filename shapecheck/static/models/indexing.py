@@ -78,6 +78,8 @@ def _index(m: Machine, x: Tensor, items: list[Any]) -> Any:
             new = _gathered(m, x, item, [g.size(shape, axis + offset) for offset in range(widths[at])])
         elif item is not None:
             size, new, steps = g.size(shape, axis), [], []
+            if t.same(size, 0) and m.path:  # That code copes with an empty input does not say that it gets this far.
+                raise Unmodelled
             in_range = t.all_of(t.below(item, size), t.at_most(-size, item))
             m.check(
                 in_range,

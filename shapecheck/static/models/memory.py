@@ -49,6 +49,10 @@ def allocated(m: Machine, x: Tensor, is_direct: bool = False) -> Tensor:
         )
     if is_direct and sum(map(_counts_tokens, x.shape)) >= 2:
         tokens = [term for term in parts_of(x.shape) if term.op == "var" and "tokens" in t.symbol_of(term).tags]
+        symbols = list(map(t.symbol_of, tokens))
+        # A mask is a sum by a maximum. Two maxima over records are rather a height and a width.
+        if all("of records" in symbol.tags and symbol.name == symbols[0].name for symbol in symbols):
+            return x
         model = Model(dict.fromkeys(tokens, LONG_CONTEXT))
         shape = [max(model.value(size), LONG_CONTEXT if _counts_tokens(size) else 1) for size in x.shape]
         item_size = ITEMSIZE[x.dtype] if isinstance(x.dtype, str) else 2

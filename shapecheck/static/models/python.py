@@ -35,15 +35,11 @@ function("functools.partial")(lambda m, callee, *args, **kwargs: Partial(callee,
 function("itertools.accumulate")(lambda m, values: sequences.running_sum(m.sequence(values)))
 
 
-def _tokens_unless_from_records(amount: t.Int, items: Any) -> t.Int:
-    """A batch's lengths come in flat lists. Parts of pairs, as in `h for h, w in sizes`, count other things."""
-    if (
-        isinstance(items, Opaque)
-        and "@from records" in items.children
-        and isinstance(amount, t.Term)
-        and amount.op == "var"
-    ):
-        t.symbol_of(amount).tags.discard("tokens")
+def _traced(amount: t.Int, items: Any) -> t.Int:
+    """Marks a sum or a maximum of parts of records, as in `max(h for h, w in sizes)`."""
+    is_of_parts = isinstance(items, Opaque) and "@from records" in items.children
+    if is_of_parts and isinstance(amount, t.Term) and amount.op == "var":
+        t.symbol_of(amount).tags.add("of records")
     return amount
 
 
@@ -54,7 +50,7 @@ def _register_extreme(name: str, largest: bool) -> None:
         if isinstance(items, tuple) and items and all(isinstance(item, int | float) for item in items):
             return max(items) if largest else min(items)
         values = m.sequence(items)
-        best: Any = _tokens_unless_from_records(sequences.extreme(values, largest), items)
+        best: Any = _traced(sequences.extreme(values, largest), items)
         if default is ABSENT:
             m.assume(t.below(0, values.length))
         elif t.is_int(default):
@@ -74,7 +70,7 @@ def holds_integers(items: Any) -> bool:
 
 @builtin("sum")
 def total(m: Machine, values: Any, start: Any = 0) -> Any:
-    result = _tokens_unless_from_records(sequences.total(m.sequence(values)), m.contents(values)) + m.integer(start)
+    result = _traced(sequences.total(m.sequence(values)), m.contents(values)) + m.integer(start)
     return result if holds_integers(m.contents(values)) else number(result)
 
 

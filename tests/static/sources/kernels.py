@@ -86,6 +86,7 @@ def tiles(sizes, ranges, requests, new, old):
     torch.zeros(max(height for height, _ in sizes), max(width for _, width in sizes))
     labels = sum(end - start for start, end in ranges)
     torch.zeros(labels, labels)
+    torch.zeros(sum(q for q, _ in requests), max(k for _, k in requests))  # warning: quadratic-allocation
     longest = max(len(request) for request in requests)
     torch.zeros(longest, longest)  # warning: quadratic-allocation
     torch.zeros(sum(new), max(a + b for a, b in zip(new, old)))  # warning: quadratic-allocation

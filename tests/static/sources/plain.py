@@ -1,9 +1,12 @@
 """Plain operations in code without any contract."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch_npu
+from huggingface_hub.dataclasses import strict
+from pydantic import BaseModel
 
 
 def stitched(rows, wide):
@@ -60,3 +63,31 @@ _context = Context()
 def later():
     if _context.budget is not None:
         torch.zeros(2, 3).view(4)  # error: reshape-mismatch
+
+
+def tracked(ids, masks, best):
+    known = torch.tensor(ids) if ids else torch.empty(0)
+    return known[best.item()] if len(masks) else None
+
+
+@strict
+class Decorated:
+    heads: int = 8
+
+
+class Validated(BaseModel):
+    heads: int = 8
+
+
+class Listed(NamedTuple):
+    heads: int = 8
+
+
+class Fixed:
+    heads: int = 8
+
+
+def defaults_may_be_changed(decorated: Decorated, validated: Validated, listed: Listed, fixed: Fixed):
+    for config in (decorated, validated, listed):
+        torch.zeros(config.heads, 2).view(3, 2)
+    torch.zeros(fixed.heads, 2).view(3, 2)  # error: reshape-mismatch
