@@ -235,10 +235,19 @@ def merge(condition: Bool, yes: Any, no: Any, is_branch: bool) -> Any:
         if isinstance(yes, Tensor) and _merge_by_parts(yes, no):
             parts = {name: both(getattr(yes, name), getattr(no, name)) for name in _TENSOR_PARTS}
             return yes.fresh(**parts)
+    _note_adjustments(condition, yes, no)
     choice = Choice(condition, yes, no, is_branch)
     if sum(1 for _ in alternatives(choice)) > MAX_ALTERNATIVES:
         return Opaque("one of many values", mentioned(choice) | condition.symbols)
     return choice
+
+
+def _note_adjustments(condition: Term, *sides: Any) -> None:
+    """In `n + extra if extra else n`, the unknown `extra` is probably made to suit the legal `n`."""
+    for side in sides:
+        if isinstance(side, Opaque) and isinstance(amount := vars(side).get("number"), Term) and mentioned(amount):
+            for leaf in amount.leaves & condition.leaves:
+                t.symbol_of(leaf).tags.add("adjusts")
 
 
 _TENSOR_PARTS = ("shape", "dtype", "device", "contiguous")

@@ -105,7 +105,8 @@ def _is_mixed(condition: Bool, ours: set[Symbol]) -> bool:
     used = t.inputs(t.symbols(condition))
     unknown = [symbol for symbol in used if symbol.kind == "unknown" and symbol not in ours]
     return bool(unknown) and (
-        not used.isdisjoint(ours) or any(not symbol.sources.isdisjoint(ours) for symbol in unknown)
+        not used.isdisjoint(ours)
+        or any("adjusts" in symbol.tags or not symbol.sources.isdisjoint(ours) for symbol in unknown)
     )
 
 
