@@ -87,12 +87,10 @@ def _unknown_call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, An
     if isinstance(receiver, Tensor) or (
         is_library and not callee.dotted.startswith(("torch.ops", "torch.distributed"))
     ):
-        m.escape(
-            (
-                kwargs.get("out"),
-                (receiver, *args[:1]) if name.endswith("_") or name in ("fill", "sort", "copyto") else (),
-            )
-        )
+        is_in_place = name.endswith("_") or name in ("fill", "sort", "copyto")
+        m.escape((kwargs.get("out"), (receiver, *args[:1]) if is_in_place else ()))
+        for value in given:
+            m.escape(value.receiver if isinstance(value, Method) else None)
         return result
     if isinstance(receiver, Opaque) and name in _RESIZING:
         m.resized(receiver)
@@ -105,7 +103,7 @@ def _unknown_call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, An
 
 def _let_go(m: Machine, value: Any) -> None:
     """A function that is handed on may be called at any time, and change what it closes over."""
-    m.escape(value)
+    m.escape(value.receiver if isinstance(value, Method) else value)
     if isinstance(value, Function) and value.closure is not None:
         found = summary_of(value.node)
         for name in sorted(found.names):
@@ -247,7 +245,8 @@ def run(m: Machine, function: Function, bound: dict[str, Any], on_return: Any = 
     captures = not CAPTURE_CALLS.keys().isdisjoint(summary_of(function.node).called)
     m.frames.append(frame)
     try:
-        with m.changed(scope=frame, in_graph=m.in_graph or captures):
+        autocast = m.autocast or "autocast" in function.decorators
+        with m.changed(scope=frame, in_graph=m.in_graph or captures, autocast=autocast):
             if isinstance(function.node, ast.Lambda):
                 m.at(function.node.body)
                 leave(m, function.node, evaluate(m, function.node.body))

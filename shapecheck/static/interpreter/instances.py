@@ -65,7 +65,7 @@ def _lasting(value: Any) -> Any:
     """An attribute's value, unless it is a placeholder or a container that other code may fill in."""
     options = [option for _, option in alternatives(value)]
     if isinstance(value, Tensor):
-        return value.fresh()
+        return None if value.is_placeholder else value.fresh()
     if any(
         option is ABSENT or isinstance(option, Box) or (isinstance(option, Tensor) and option.values)
         for option in options

@@ -38,6 +38,7 @@ class Machine(State):
 
     `on_trial` marks a run that only finds out what some code writes.
     `calling` says that the attribute being looked up is about to be called.
+    While `forgiving`, the code catches what a torch operation raises. Under `autocast`, torch mends mixed dtypes.
     """
 
     def __init__(self, world: "World") -> None:
@@ -48,6 +49,7 @@ class Machine(State):
         self.limit, self._made = ENTRY_BUDGET, t.made()
         self.helper_budget = HELPER_BUDGET
         self.silent = self.strict = self.in_graph = self.calling = self.on_trial = False
+        self.forgiving = self.autocast = False
         self.memory_budget = world.settings.memory_budget
         self.on_require: Callable[..., None] | None = None
         self.excluded: frozenset[str] = frozenset()
@@ -86,7 +88,7 @@ class Machine(State):
 
     def check(self, condition: Bool, rule: Rule, text: str, /, **values: Any) -> None:
         """A condition of a torch operation. `text` words its failure from `values`. Afterwards it is assumed."""
-        if self.in_contract is None and not self.silent and (self.strict or condition is not True):
+        if self.in_contract is None and not (self.silent or self.forgiving) and (self.strict or condition is not True):
             values = {name: self.frozen(value) for name, value in values.items()}
             self.oblige(rule, condition, values, worded(rule, condition, text, values), counted=self.strict)
         if self.strict or isinstance(condition, bool) or condition.is_linear:  # The rest would only slow the solver.
@@ -269,7 +271,9 @@ class Machine(State):
             for part in value if isinstance(value, tuple) else (value.yes, value.no):
                 self.escape(part, depth)
         elif isinstance(value, Tensor):
-            if value.values is not None or value.notes:
+            if value.is_placeholder:
+                self.reshaped(value)
+            elif value.values is not None or value.notes:
                 self.overwrite(value)
         elif isinstance(value, Box) and depth:
             held = self.contents(value)
@@ -282,6 +286,14 @@ class Machine(State):
                     self.put((value, name), Opaque(f"{value.name}.{name}", mentioned(held)))
             if "array" in vars(value):
                 self.overwrite(value.array)
+
+    def reshaped(self, x: Tensor) -> Opaque:
+        """A tensor has got another shape in place. Gives what now stands wherever it was held."""
+        changed = Opaque("a tensor changed in place", mentioned(x), x.library)
+        for key, held in list(self.memory.items()):
+            if isinstance(held, Tensor | Opaque) and x in (held, vars(held).get("array")):
+                self.put(key, changed)
+        return changed
 
     def resized(self, value: Opaque) -> None:
         """An unknown list or dict has grown or shrunk."""

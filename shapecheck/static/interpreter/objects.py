@@ -71,7 +71,8 @@ def _unwritten(m: Machine, value: Opaque, name: str) -> Any:
         member = m.world.class_member(value.cls, name)
         order = m.world.ancestry(value.cls)[0]
         owner = next((cls for cls in order if name in cls.annotated), None)
-        if isinstance(member, Function | Class) or (member is not ABSENT and _is_class_constant(m, value.cls, name)):
+        is_set = member is not ABSENT and not (type(member) is int and member == 0)  # Subclasses fill in a 0.
+        if isinstance(member, Function | Class) or (is_set and _is_class_constant(m, value.cls, name)):
             return _bound(m, member, value, value.cls, name)
         if any(name in cls.made_on_demand and _starts_as_none(cls, name) for cls in order):
             return None  # The first call stands for all.
@@ -132,7 +133,11 @@ def _bound(m: Machine, member: Any, instance: Any, cls: Any, name: str) -> Any:
 
 
 def set_attribute(m: Machine, target: Any, name: str, value: Any) -> None:
-    if isinstance(target, Opaque) and target.dotted is None:
+    if isinstance(target, Tensor) and name in ("data", "shape", "dtype"):
+        m.reshaped(target)
+    elif isinstance(target, Opaque) and name in ("data", "shape") and target.used_as_array:
+        m.resized(target)
+    elif isinstance(target, Opaque) and target.dotted is None:
         target.written[name] = None
         m.put((target, name), value)
     else:

@@ -2,7 +2,7 @@
 
 import ast
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from shapecheck.core.conventions import CAPTURE_CONTEXTS
@@ -17,6 +17,7 @@ from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.values import Box, Opaque
 
 _EXPECTING_ERRORS = frozenset({"raises", "assertRaises", "assertRaisesRegex"})
+_OF_OPERATIONS = frozenset({"RuntimeError", "ValueError", "IndexError"})
 
 
 def execute(m: Machine, block: list[ast.stmt]) -> None:
@@ -117,9 +118,10 @@ def _with(m: Machine, node: ast.With | ast.AsyncWith) -> None:
     if captures:
         m.put(GRAPH, True)
     expects_error = bool(names & _EXPECTING_ERRORS)
-    with m.changed(in_graph=m.in_graph or captures, silent=m.silent or expects_error):
+    autocast = m.autocast or "autocast" in names
+    with m.changed(in_graph=m.in_graph or captures, silent=m.silent or expects_error, autocast=autocast):
         if expects_error or "suppress" in names:
-            _attempt(m, node.body, [], [[]])
+            _attempt(m, node.body, [], [[]], _names_an_operation_s_error(item.context_expr for item in node.items))
         else:
             execute(m, node.body)
     if captures:
@@ -134,7 +136,8 @@ def _try(m: Machine, node: ast.Try | ast.TryStar) -> None:
 
     mark, returns = m.mark(), len(m.frames[-1].returns)
     try:
-        _attempt(m, node.body, node.orelse, list(map(handled, node.handlers)))
+        caught = [each.type for each in node.handlers if each.type and not isinstance(each.body[-1], ast.Raise)]
+        _attempt(m, node.body, node.orelse, list(map(handled, node.handlers)), _names_an_operation_s_error(caught))
     except Dead:
         if node.finalbody:
             m.rewind(mark)
@@ -150,7 +153,14 @@ def _try(m: Machine, node: ast.Try | ast.TryStar) -> None:
     execute(m, node.finalbody)
 
 
-def _attempt(m: Machine, body: list[ast.stmt], success: list[ast.stmt], handlers: list[list[ast.stmt]]) -> None:
+def _names_an_operation_s_error(caught: Iterable[ast.expr]) -> bool:
+    """Code that catches just these expects an operation to fail. `except Exception` only hides that it does."""
+    return any(name_of(part) in _OF_OPERATIONS for node in caught for part in descendants(node))
+
+
+def _attempt(
+    m: Machine, body: list[ast.stmt], success: list[ast.stmt], handlers: list[list[ast.stmt]], forgives: bool
+) -> None:
     """A handler may start anywhere in the body, so it knows nothing that the body writes."""
     if not handlers:
         execute(m, body + success)
@@ -164,10 +174,15 @@ def _attempt(m: Machine, body: list[ast.stmt], success: list[ast.stmt], handlers
         loops.forget(m, written)
         m.split(t.flag("this handler") if rest[1:] else True, lambda: execute(m, rest[0]), lambda: handle(rest[1:]))
 
+    def go_through() -> None:
+        with m.changed(forgiving=m.forgiving or forgives):
+            execute(m, body)
+        execute(m, success)
+
     # The body raises for some inputs, and nothing says which.
     used = [m.get((m.scope, node.id)) for s in body for node in descendants(s) if isinstance(node, ast.Name)]
     raises = m.unknown_flag(*used)
-    m.split(raises, lambda: handle(handlers), lambda: execute(m, body + success))
+    m.split(raises, lambda: handle(handlers), go_through)
 
 
 def _match(m: Machine, node: ast.Match) -> None:

@@ -9,7 +9,7 @@ from shapecheck.static.models import memory, rules
 from shapecheck.static.models.registry import function, operation
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Int
-from shapecheck.static.symbolic.values import Box, Tensor
+from shapecheck.static.symbolic.values import Box, Opaque, Tensor
 
 
 def _known(m: Machine, *tensors: Tensor) -> list[tuple[Int, ...]]:
@@ -21,7 +21,9 @@ def _known(m: Machine, *tensors: Tensor) -> list[tuple[Int, ...]]:
 def _result(m: Machine, x: Tensor, other: Tensor, shape: tuple[Int, ...]) -> Tensor:
     if x.library == "numpy":
         return x.fresh(shape=shape, dtype=g.promoted(m, x.dtype, other.dtype, "numpy"), contiguous=t.flag("contiguous"))
-    # Under autocast, floating-point operands may differ, so only a conflict of known dtypes is stated.
+    # A caller's autocast lets floating-point operands differ, so only a conflict of known dtypes is stated.
+    if m.autocast:
+        return x.fresh(shape=shape, dtype=Opaque("a dtype", kind="dtype"), contiguous=t.flag("contiguous"))
     if isinstance(x.dtype, str) and isinstance(other.dtype, str):
         m.check(
             equal(m, x.dtype, other.dtype), rules.DTYPES, "{input} and {other} differ in dtype", input=x, other=other

@@ -11,7 +11,7 @@ from shapecheck.static.models import geometry as g
 from shapecheck.static.models.registry import METHODS, operation
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
-from shapecheck.static.symbolic.values import ABSENT, Opaque, Tensor, mentioned, number
+from shapecheck.static.symbolic.values import Opaque, Tensor, mentioned, number
 
 PROPERTIES = frozenset({"shape", "ndim", "dtype", "device", "T", "mT", "data", "itemsize", "is_cuda", "is_cpu"})
 # Only arrays have these, so using one on an unknown value shows that it is an array.
@@ -79,11 +79,7 @@ def is_on_host(m: Machine, x: Tensor) -> Any:
 def unmodelled(m: Machine, x: Tensor, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     """A method without a model. One that works in place keeps the shape, but for a few."""
     if name in _RESHAPING or (x.library is None and name in ("append", "extend", "insert", "pop", "remove", "clear")):
-        changed = Opaque("a tensor changed in place", mentioned(x), x.library)
-        for key, held in list(m.memory.items()):
-            if held is not ABSENT and isinstance(held, Tensor | Opaque) and x in (held, vars(held).get("array")):
-                m.put(key, changed)
-        return changed
+        return m.reshaped(x)
     if name.endswith("_") and not name.startswith("_"):
         m.overwrite(x)
         return x

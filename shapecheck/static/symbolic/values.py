@@ -111,6 +111,11 @@ class Tensor:
         return len(self.shape) if isinstance(self.shape, tuple) else self.shape.length
 
     @property
+    def is_placeholder(self) -> bool:
+        """`torch.empty(0)` is made to be resized or replaced."""
+        return isinstance(self.shape, tuple) and len(self.shape) == 1 and t.same(self.shape[0], 0)
+
+    @property
     def sizes(self) -> Seq:
         return sequences.of(self.shape) if isinstance(self.shape, tuple) else self.shape
 
