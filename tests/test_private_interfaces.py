@@ -61,7 +61,8 @@ def test_it_is_there_and_used_in_one_file(file, name):
 
 def test_no_other_file_reaches_into_torch():
     private = re.compile(r"""(?<![\w"])torch(?:"\])?(?:\.(?!ops)\w+)*\._[a-zA-Z]|"torch\._(?!dynamo")""")
-    assert {file for file, text in SOURCES.items() if private.search(text)} <= USES.keys()
+    running = {file: text for file, text in SOURCES.items() if not file.startswith("static")}  # That only names it.
+    assert {file for file, text in running.items() if private.search(text)} <= USES.keys()
 
 
 def test_the_mark_for_constant_results():

@@ -1,6 +1,7 @@
 """Calls: into the source, to contracts and models, or to code that cannot be seen."""
 
 import ast
+import re
 from typing import Any
 
 from shapecheck.core.conventions import CAPTURE_CALLS
@@ -10,7 +11,7 @@ from shapecheck.static.interpreter.machine import GRAPH, Exhausted, Machine, Unm
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Term
-from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Tensor, is_constant
+from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Tensor, is_constant, mentioned
 
 MAX_CALL_DEPTH = 12
 
@@ -18,6 +19,7 @@ _TRANSPARENT = "staticmethod classmethod property cached_property override final
 _TRANSPARENT += " cache lru_cache wraps contract contract_for jaxtyped beartype dict"
 _RESIZING = frozenset("append extend insert pop remove clear add update setdefault popitem discard appendleft".split())  # noqa: SIM905
 _HARMLESS = frozenset("print debug info warning error exception warn warning_once info_once format".split())  # noqa: SIM905
+_VETTING = re.compile(r"^_*(assert|check|ensure|validate|verify)($|_|[A-Z])")
 
 
 def call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -83,6 +85,8 @@ def _unknown_call(m: Machine, callee: Any, args: list[Any], kwargs: dict[str, An
         result.children["call"] = ((receiver, name) if isinstance(callee, Method) else callee, *kwargs, *given)
     if name in _HARMLESS or m.in_contract is not None:
         return result
+    if _VETTING.search(name) and mentioned(*map(m.contents, given)):  # Only some inputs may get past it.
+        m.enter(m.unknown_flag(*given))
     is_library = (getattr(callee, "dotted", None) or "").startswith(("torch.", "numpy.", "math.", "builtins."))
     if isinstance(receiver, Tensor) or (
         is_library and not callee.dotted.startswith(("torch.ops", "torch.distributed"))

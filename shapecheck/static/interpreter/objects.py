@@ -137,11 +137,18 @@ def set_attribute(m: Machine, target: Any, name: str, value: Any) -> None:
         m.reshaped(target)
     elif isinstance(target, Opaque) and name in ("data", "shape") and target.used_as_array:
         m.resized(target)
+    elif isinstance(target, Opaque) and _is_property(m, target, name):  # Its setter may store anything.
+        m.escape((target, value))
     elif isinstance(target, Opaque) and target.dotted is None:
         target.written[name] = None
         m.put((target, name), value)
     else:
         m.escape(value)
+
+
+def _is_property(m: Machine, owner: Opaque, name: str) -> bool:
+    found = [node for cls in m.world.ancestry(owner.cls)[0] for node in cls.bindings.get(name, ())] if owner.cls else []
+    return any(name_of(decorator) == "setter" for node in found for decorator in getattr(node, "decorator_list", ()))
 
 
 def annotated(m: Machine, name: str, annotation: ast.expr | None, source: Source) -> Opaque:

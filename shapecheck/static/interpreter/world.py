@@ -24,6 +24,7 @@ from shapecheck.static.symbolic.values import ABSENT, Box, Named, Opaque, Tensor
 # These are modelled or opaque, even where their source lies beside the checked code.
 _CONTRACT_WORDS = ("Rule", "capturing", "contract", "contract_for", "require")
 _STAR_IMPORT = re.compile(r"import[\s\\]*\*")
+_CHANGE = r"(?:\[.*\]\s*[-+*|]?=(?!=)|\.(?:add|append|clear|extend|insert|pop|remove|setdefault|update)\()"
 NEVER_READ = frozenset(
     {"torch", "torch_npu", "numpy", "jaxtyping", "shapecheck", "builtins", "typing", "os", "math", "functools"}
     | {"dataclasses", "enum", "types", "copy", "itertools"}
@@ -215,6 +216,8 @@ class World:
             return Opaque(qualname)
         # Other code fills in placeholders and containers, unless capitals say that they are constant.
         if value is None or (isinstance(value, Box) and not (name.isupper() and self.shared.get((value, "")))):
+            return Opaque(qualname)
+        if isinstance(value, Box) and re.search(rf"\b{name}{_CHANGE}", source.text):
             return Opaque(qualname)
         for field in list(value.written) if isinstance(value, Opaque) and value.cls is not None else ():
             held = self.shared.get((value, field))

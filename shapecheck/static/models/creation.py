@@ -61,6 +61,8 @@ def _register_allocators(name: str, fill: int | None) -> None:
     def in_torch(
         m: Machine, *sizes: Any, size: Any = None, dtype: Any = None, device: Any = None, **options: Any
     ) -> Tensor:
+        if "memory_format" in options:
+            raise Unmodelled
         dtype = default_float() if dtype is None else tensors.dtype_from(m, dtype)
         return _filled(m, sizes_from(m, sizes or (size,)), fill, dtype, _device(device, "torch"), "torch")
 

@@ -10,7 +10,7 @@ from shapecheck.static.interpreter.definitions import Class, Partial
 from shapecheck.static.interpreter.machine import Machine, Unmodelled
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.models.registry import builtin, function
-from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import rewriting, sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.values import ABSENT, Box, Opaque, Ratio, Rows, Tensor, number
@@ -113,8 +113,15 @@ def _together(m: Machine, iterables: list[Any]) -> Any:
     )
 
 
-builtin("iter")(lambda m, iterable: iterable if isinstance(iterable, tuple) else m.opaque(iterable))
+builtin("iter")(lambda m, iterable: m.box(iterable) if isinstance(iterable, tuple) else m.opaque(iterable))
 builtin("zip")(lambda m, *iterables, strict=False: _together(m, list(iterables)))
+
+
+@builtin("next")
+def advance(m: Machine, iterator: Any, default: Any = None) -> Any:
+    item = m.opaque(iterator, default)
+    m.escape(iterator if isinstance(iterator, Box) else None)
+    return item
 
 
 @builtin("enumerate")
@@ -231,6 +238,16 @@ def replaced(m: Machine, value: Any, /, **changes: Any) -> Any:
     for name, held in ({name: m.get((value, name)) for name in value.written} | changes).items():
         objects.set_attribute(m, copy, name, held)
     return copy
+
+
+@function("torch._check", "torch._assert")
+def asserted(m: Machine, cond: Any, message: Any = None) -> None:
+    m.enter(rewriting.without_branches(m.truth(cond)))
+
+
+@function("sys.exit", "builtins.exit", "os._exit", "os.abort", "pytest.skip", "pytest.fail")
+def leave(m: Machine, *reason: Any, **options: Any) -> None:
+    raise Dead
 
 
 function("shapecheck.Rule")(lambda m, *args, **kwargs: _rule(args, kwargs))

@@ -148,7 +148,7 @@ def _contents(m: Machine, x: Tensor) -> Any:
 @operation("clone")
 @operation("copy", "numpy")
 def clone(m: Machine, x: Tensor, memory_format: Any = None) -> Tensor:
-    return copied(m, x, contiguous=t.any_of(x.contiguous, t.flag("contiguous")))
+    return copied(m, x, contiguous=t.any_of(memory_format is None and x.contiguous, t.flag("contiguous")))
 
 
 @operation("contiguous")

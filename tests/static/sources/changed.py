@@ -66,3 +66,42 @@ def mixes():
 @torch.autocast("cpu")
 def mixes_under_a_decorator():
     return torch.zeros(2, 2, dtype=torch.bfloat16) @ torch.zeros(2, 2, dtype=torch.float32)
+
+
+LIMITS, SIZES, FIXED = {"width": 3}, [3], {"width": 3}
+
+
+def configure(width):
+    LIMITS["width"] = width
+    SIZES.insert(0, width)
+
+
+def reads_tables():
+    torch.zeros(8).view(LIMITS["width"], 4), torch.zeros(8).view(SIZES[0], 4)
+    torch.zeros(8).view(FIXED["width"], 4)  # error: reshape-mismatch
+
+
+def channels_last():
+    torch.empty(2, 3, 4, 5, memory_format=torch.channels_last).permute(0, 2, 3, 1).view(-1)
+    torch.empty(2, 3, 4, 5).clone(memory_format=torch.channels_last).permute(0, 2, 3, 1).view(-1)
+    torch.empty(2, 3, 4, 5).clone().permute(0, 2, 3, 1).view(-1)  # error: view-of-strided
+
+
+def skips_the_first():
+    widths = iter((3, 2))
+    next(widths)
+    return [torch.zeros(8).view(width, 4) for width in widths]
+
+
+class Rounded:
+    @property
+    def width(self):
+        return self._width
+
+    @width.setter
+    def width(self, value):
+        self._width = value - value % 2
+
+    def use(self):
+        self.width = 3
+        return torch.zeros(8).view(self.width, 4)
