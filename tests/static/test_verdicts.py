@@ -1,5 +1,6 @@
 """Which verdict a call gets, and why. Each row is the body of one function."""
 
+import json
 import textwrap
 
 import pytest
@@ -33,12 +34,16 @@ def eager(n):
 def exotic(n):
     not_covered("it is exotic")
 
+@contract_for("kernels.rows")
+def rows(x, n):
+    require(x.shape[0] == n, Rule("rule", ""))
+
 @contract_for("kernels.rooted")
 def rooted(n):
     require(n % 2 == 0 or n.bit_length() > 99, Rule("rule", ""))
 """
 HEAD = "import os\nimport torch\nfrom shapecheck import contract\n"
-HEAD += "from kernels import advised, eager, exotic, given, rooted, same, small\n"
+HEAD += "from kernels import advised, eager, exotic, given, rooted, rows, same, small\n"
 UNKNOWN, NONE = "nothing is known about ", "an argument is None only on some paths"
 MAY_NOT_OCCUR = "it fails only for inputs that may not occur"
 
@@ -81,6 +86,11 @@ def verdict(project, check):
         ("n = 9 if flag else 1\nif not flag:\n    small(n)", "proved"),
         ("same(1 if self.a else 2, 1 if self.b else 2)", UNKNOWN + "self.a, self.b"),
         ("same(1 if self.a else 2, 2 if self.a else 1)", "error"),
+        ("rows(torch.ones(1) if self.a else torch.ones(2), 1 if self.b else 2)", UNKNOWN + "self.a, self.b"),
+        ("rows(torch.ones(1) if self.a else torch.ones(2), 3 if self.b else 4)", "error"),
+        ("rows(torch.ones(1) if self.a else torch.ones(2), 1)", "error"),
+        ("with torch.cuda.graph(x):\n    rows(torch.ones(1) if self.a else torch.ones(2), 1)", UNKNOWN + "self.a"),
+        ("with torch.cuda.graph(x):\n    rows(torch.ones(1) if flag else torch.ones(2), 1)", "error"),
         ("eager(0)", "proved"),
         ("eager(1)", "warning if this call is captured"),
         ("with torch.cuda.graph(x):\n    eager(1)", "error"),
@@ -128,6 +138,13 @@ def test_on_unknown_inputs(verdict, body, expected):
         ("given(n if on else None)", "error"),
         ("given(n if unknown else None)", NONE),
         ("rooted(2 * n)", "proved"),
+        ("rows(torch.ones(n + unknown.a) if unknown.a > 0 else torch.ones(n), 20)", UNKNOWN + "unknown.a"),
+        ("rows(torch.ones(20) if unknown.a > 0 else torch.ones(n), 20)", "error"),
+        ("rows(torch.ones(20) if unknown.a > n else torch.ones(n), 20)", UNKNOWN + "unknown.a"),
+        ("rows(torch.ones(20) if n < 20 else torch.ones(n), 20)", "proved"),
+        ("x = torch.ones(20) if unknown.a else torch.ones(n)\nif not unknown.a:\n    rows(x, 20)", "error"),
+        ("x = torch.ones(n) if unknown.a else torch.ones(21)\nrows(x, 22 if on else 23)", "error"),
+        ("if unknown:\n    assert n < 9\nelse:\n    small(n)", "error"),
     ],
 )
 def test_on_legal_inputs(verdict, body, expected):
@@ -173,3 +190,29 @@ def test_a_spent_budget_is_undecided(verdict, monkeypatch):
 def test_a_counterexample_that_the_rule_accepts_is_not_shown(verdict, monkeypatch):
     monkeypatch.setattr("shapecheck.static.contracts.site.run_rule", lambda *arguments: None)
     assert verdict("small(9)") == "a counterexample was not confirmed"
+
+
+@pytest.mark.parametrize(
+    ("rule", "said"),
+    [
+        ("n < 9", "n is 9"),
+        ("max(n, 1) < 9", "max(n, 1) is 9"),
+        ("len(lengths([n])) > 1", "has 1 entry"),
+        ("n < 9 and torch.half != torch.float", "n is 9"),
+        ("n < 9 and n ** n ** n ** n > 0", "is false (n = 9)"),
+        ("n < 9 and n.__class__ is not None", "is false (n = 9)"),
+        ("n < 9 and open('ran', 'w')", "is false (n = 9"),
+        ("n < 9 and os.max(n)", "is false (n = 9"),
+    ],
+)
+def test_a_rule_from_the_checked_source_is_run_only_if_it_is_harmless(project, check, rule, said):
+    source = f"from shapecheck.vocabulary import lengths\n@contract({rule!r})\ndef f(n): ...\ndef g(): f(9)"
+    [finding] = check(project.write("model.py", HEAD + source))["findings"]
+    assert said in finding["message"]
+
+
+def test_a_counterexample_under_capture_is_saved_as_captured(project, verdict):
+    verdict("eager(1)")
+    project.shapecheck("check", ".", "--save-cases", "saved")
+    [case] = (project.path / "saved").iterdir()
+    assert json.loads(case.read_text())["calls"][0]["capturing"]
