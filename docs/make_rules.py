@@ -11,7 +11,7 @@ HEAD = """\
 # Rules
 
 `make docs` writes this page from the packs. `shapecheck rules KERNEL` shows one kernel's rules, with its annotations.
-[Limits](limits.md) says what is not checked, and [the GPU page](gpu.md) which rules were also seen on a device.
+[Limits](limits.md) says what is not checked. Every rule rests on reading; none was run on a device.
 """
 
 

@@ -12,8 +12,9 @@ from typing import Any, NoReturn
 from shapecheck.core import registry, settings, versions
 from shapecheck.core.described import NO_VALUES, Described, is_array, is_tensor
 from shapecheck.core.dtypes import ALIASES, ITEMSIZE, dtype_name, dtype_named, holds_integers, known_names
+from shapecheck.core.histories import Remembered, call_on
 from shapecheck.core.judgement import NO_ACCELERATOR, active, settings_in_force
-from shapecheck.core.origins import Remembered, call_on, origin_of
+from shapecheck.core.origins import origin_of
 from shapecheck.core.reading import is_capturing, read
 from shapecheck.core.requiring import Stop
 from shapecheck.core.terms import Broken, Term

@@ -9,7 +9,7 @@ from typing import Any
 from shapecheck import packs
 from shapecheck.cases.files import Case, read_case
 from shapecheck.cases.values import CaseError, ResultOf
-from shapecheck.core import origins, registry, settings, specs, tally
+from shapecheck.core import histories, registry, settings, specs, tally
 from shapecheck.core.contracts import ContractFault
 from shapecheck.core.declaration import Declaration
 from shapecheck.core.described import Call, Described, Record
@@ -74,7 +74,7 @@ def judge_calls(case: Case, outcome: Replay) -> list[Call]:
     given = dataclasses.replace(dataclasses.replace(project, **case.settings), ignore=ignore, versions=versions)
     calls: list[Call] = []
     results: list[Any] = []
-    instances: dict[str, origins.Instance] = {}
+    instances: dict[str, histories.Instance] = {}
     for at, saved in enumerate(case.calls):
         where = f"calls[{at}]"
         arguments = {name: _filled(value, results, f"{where}.kwargs.{name}") for name, value in saved.arguments.items()}
@@ -113,18 +113,18 @@ def _judge_kernel(judgement: Judgement, where: str) -> Any:
 
 
 def _judge_method(
-    judgement: Judgement, arguments: dict[str, Any], instances: dict[str, origins.Instance], where: str
+    judgement: Judgement, arguments: dict[str, Any], instances: dict[str, histories.Instance], where: str
 ) -> Any:
     """`instances` holds the latest object of each class, which a call without `self` is made on."""
     op = registry.canonical(judgement.op)
     kind, _, method = op.rpartition(".")
     if "self" not in arguments:
         if method == "__init__" or kind not in instances:
-            instances[kind] = origins.Instance([kind], {})
+            instances[kind] = histories.Instance([kind], {})
         arguments["self"] = instances[kind]
     result = _judge_kernel(judgement, where)
-    kept = result if isinstance(result, origins.Remembered) else None
-    if succeeded := origins.begin_call(Call(op, arguments, bool(judgement.capturing)), kept):
+    kept = result if isinstance(result, histories.Remembered) else None
+    if succeeded := histories.begin_call(Call(op, arguments, bool(judgement.capturing)), kept):
         succeeded()
     return arguments["self"] if method == "__init__" else None if kept else result
 

@@ -18,8 +18,9 @@ from shapecheck.core import registry, tally
 from shapecheck.core.contracts import ContractFault
 from shapecheck.core.described import Call, is_tensor
 from shapecheck.core.errors import ContractError
+from shapecheck.core.histories import calls_on
 from shapecheck.core.judgement import NO_ACCELERATOR, WAIVED, Judgement
-from shapecheck.core.origins import calls_on, origin_of
+from shapecheck.core.origins import origin_of
 from shapecheck.core.versions import installed
 from shapecheck.core.writing import DRAFT, write_whole
 

@@ -12,7 +12,7 @@ from typing import Any
 from shapecheck.core import dtypes
 from shapecheck.core.described import Described, Device, Record, class_names, dotted_name, is_array, is_tensor
 from shapecheck.core.errors import suggestion
-from shapecheck.core.origins import describe
+from shapecheck.core.snapshots import describe
 from shapecheck.core.unknown import Unknown, Unreadable
 
 MAX_DEPTH = 32

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection
 from types import FrameType
 from typing import Any
 
-from shapecheck.core import origins, registry, tally
+from shapecheck.core import histories, origins, registry, tally
 from shapecheck.core.contracts import Contract
 from shapecheck.core.described import Call, Described, is_tensor
 from shapecheck.core.errors import MEANT, ContractError, SettingsError, suggestion
@@ -137,7 +137,7 @@ class Kernel:
                     enforce(judgement, contract.attributes)
                 if type(result) is Described and result.is_plan:
                     plan = Call(name, judgement.arguments, is_capturing())
-                if type(result) is origins.Remembered:
+                if type(result) is histories.Remembered:
                     method, kept = judgement, result
                 elif method is None:
                     method = judgement
@@ -175,6 +175,6 @@ class Kernel:
             )
 
 
-def _after_method(judgement: Judgement, kept: origins.Remembered | None) -> Callable[[Any], None] | None:
-    succeeded = origins.begin_call(Call(judgement.op, judgement.arguments, is_capturing()), kept, judgement.read)
+def _after_method(judgement: Judgement, kept: histories.Remembered | None) -> Callable[[Any], None] | None:
+    succeeded = histories.begin_call(Call(judgement.op, judgement.arguments, is_capturing()), kept, judgement.read)
     return None if succeeded is None else lambda _: succeeded()
