@@ -25,6 +25,7 @@ USES = {
     ],
     "runtime/operators.py": [
         "torch._ops:OpOverloadPacket",
+        "torch._ops:TorchBindOpOverload",
         "torch._ops:OpOverload._can_decompose",
         "torch:ops.aten.add._op",
         "torch:ops.aten.add.Tensor._schema",

@@ -1,6 +1,6 @@
 """Guards on `torch.ops` operators.
 
-The hook is on the two classes that all operators share. It therefore holds for every alias, for operators that are
+The hook is on the classes that all operators share. It therefore holds for every alias, for operators that are
 registered later, and for the calls that a compiled graph makes.
 """
 
@@ -116,7 +116,7 @@ class Operators:
         module = sys.modules["torch._ops"]
         for function in (_Route.call, Operators._route, Kernel.__call__):
             tracing.never_compile(function, callees_too=True)
-        for kind in (module.OpOverloadPacket, module.OpOverload):
+        for kind in (module.OpOverloadPacket, module.OpOverload, module.TorchBindOpOverload):
             original = kind.__call__
             kind.__call__ = self._hooked(original)
             self._originals[kind] = original

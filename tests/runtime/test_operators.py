@@ -331,3 +331,10 @@ def test_other_tracers_record_the_same_graph(vendor, counts, tracer):
 def test_fake_tensors_of_known_size_are_checked_in_a_python_function(vendor):
     with guard(), FakeTensorMode():
         assert broken(vendor.kernel, torch.ones(8), [5]) == ["rows"]
+
+
+def test_an_overload_that_takes_a_script_object(library):
+    library.define("bound(Tensor key, int[] lengths, __torch__.torch.classes.c10d.ProcessGroup group) -> Tensor")
+    contract_for(f"torch.ops.{library.ns}.bound")(rows)
+    with guard():
+        assert broken(getattr(torch.ops, library.ns).bound.default, torch.ones(5), [4], None) == ["rows"]
