@@ -10,7 +10,7 @@ from shapecheck import guard
 from shapecheck.cases.replay import replay
 from shapecheck.core import histories
 from tests.helpers import broken
-from tests.packs.calls import call, found, ints, judge, t
+from tests.packs.calls import call, found, ints, judge, returned, t
 
 PREFILL, DECODE = "flashinfer.BatchPrefillWithPagedKVCacheWrapper", "flashinfer.BatchDecodeWithPagedKVCacheWrapper"
 CASCADE = "flashinfer.MultiLevelCascadeAttentionWrapper"
@@ -62,10 +62,25 @@ def pair(keys, values):
     return {"paged_kv_cache": {"tuple": [keys, values]}}
 
 
+def typed(given, dtype, *names):
+    """The named tensors, or else all of them, in another dtype."""
+
+    def cast(value):
+        return list(map(cast, value)) if isinstance(value, list) else value | {"dtype": dtype}
+
+    return {name: cast(given[name]) for name in names or given if isinstance(given[name], (dict, list))}
+
+
+def long(wrapper, *names):
+    return typed(CALLS[wrapper][1], "int64", *names)
+
+
 GRAPH = {"use_cuda_graph": True, "qo_indptr_buf": index(3), "paged_kv_indptr_buf": index(3)}
 GRAPH |= {"paged_kv_indices_buf": index(4), "paged_kv_last_page_len_buf": index(2)}
 LARGER = {"qo_indptr_buf": index(4), "paged_kv_indptr_buf": index(4), "paged_kv_last_page_len_buf": index(3)}
 BY_HEAD = {"return_lse": True, "lse_layout": "HN"}
+ONE_TOKEN = {"page_size": 1, "paged_kv_last_page_len": ints([1, 1])}
+KEYS = half(4, 16, 2, 64)
 BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
 
 
@@ -75,7 +90,15 @@ BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
         ({}, {}, {}, ""),
         ({"float_workspace_buffer": t(2**27, dtype="uint8", offset=8)}, {}, {}, "wrapper-workspace-misaligned"),
         ({"float_workspace_buffer": t(2**25, dtype="float32", offset=4)}, {}, {}, ""),
-        ({}, {"qo_indptr": ints([0, 1, 6], "int64")}, {}, "wrapper-index-form"),
+        *[({}, long(PREFILL, name), {}, "wrapper-index-form") for name in long(PREFILL)],
+        *[({}, {name: t(3, 1, dtype="int32")}, {}, "wrapper-index-form") for name in long(PREFILL)],
+        ({}, long(PREFILL), {}, "wrapper-index-int64?"),
+        ({}, typed(CALLS[PREFILL][1], "int16"), {}, "wrapper-index-form"),
+        (GRAPH, long(PREFILL), {}, "wrapper-index-form wrapper-index-int64?"),
+        (GRAPH | typed(GRAPH, "int64"), long(PREFILL), {}, "wrapper-index-int64?"),
+        (GRAPH | typed(GRAPH, "int64", "paged_kv_indices_buf"), {}, {}, "wrapper-index-form"),
+        (GRAPH, long(PREFILL, "paged_kv_indices"), {}, ""),
+        (GRAPH, long(PREFILL, "paged_kv_last_page_len"), {}, "wrapper-index-int64?"),
         ({}, {"qo_indptr": ints([0, 1, 6], device="cpu")}, {}, ""),
         ({}, {"qo_indptr": ints([0, 6])}, {}, "length-count-mismatch"),
         ({}, {"paged_kv_last_page_len": ints([16])}, {}, "length-count-mismatch"),
@@ -106,8 +129,8 @@ BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
         ({}, {}, cache(2, 4, 16, 2, 64), "wrapper-cache-form"),
         ({}, {}, pair(half(4, 16, 2, 64), half(4, 16, 2, 32)), "wrapper-shape-mismatch"),
         ({}, {"head_dim_vo": 32}, pair(half(4, 16, 2, 64), half(4, 16, 2, 32)) | {"out": half(6, 8, 32)}, ""),
-        ({}, {"page_size": 1, "paged_kv_last_page_len": ints([1, 1])}, pair(half(4, 2, 64), half(4, 2, 64)), ""),
-        ({}, {"page_size": 1, "paged_kv_last_page_len": ints([1, 1])}, cache(4, 2, 2, 64), ""),
+        ({}, ONE_TOKEN, pair(half(4, 2, 64), half(4, 2, 64)), ""),
+        ({}, ONE_TOKEN, cache(4, 2, 2, 64), ""),
         ({}, {}, cache(4, 2, 2, 64), "wrapper-shape-mismatch"),
         ({}, {"window_left": 7}, {"window_left": 7}, ""),
         ({}, {}, {"window_left": 7}, "wrapper-window-mismatch"),
@@ -124,6 +147,23 @@ BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
         ({"backend": "fa3"}, {}, {"q": half(8, 8, 64)}, "wrapper-rows-mismatch"),
         ({"backend": "cudnn"}, {"qo_indptr": ints([0, 512, 3072])}, {}, ""),
         ({"backend": "of-a-later-release"}, {"qo_indptr": ints([0, 512, 3072])}, {}, ""),
+        ({"float_workspace_buffer": t(0, dtype="uint8", offset=8)}, {}, {}, ""),
+        ({}, {"paged_kv_indptr": ints([0, 3, 2])}, {}, "lengths-not-cumulative"),
+        ({}, {}, {"paged_kv_cache": {"tuple": [KEYS] * 3}}, "wrapper-cache-form"),
+        ({}, {}, pair(half(4, 2, 16, 2, 64), KEYS), "wrapper-cache-form"),
+        ({}, {}, pair(KEYS, half(4, 2, 16, 2, 64)), "wrapper-cache-form"),
+        ({}, {}, cache(4, 2, 2048), "wrapper-cache-form"),
+        ({}, {}, pair(KEYS, half(5, 16, 2, 64)), "key-value-mismatch"),
+        ({}, {}, pair(KEYS, t(4, 16, 2, 64)), "mixed-dtypes"),
+        ({}, {}, pair(KEYS, KEYS | {"device": "cpu"}), "tensor-on-host"),
+        ({}, {}, {"q": half(6, 8, 64, device="cpu")}, "tensor-on-host"),
+        ({}, {}, {"out": half(6, 8, 64, device="cpu")}, "tensor-on-host"),
+        ({}, {}, {"q": half(6, 8, 32)}, "wrapper-shape-mismatch"),
+        ({}, {}, pair(half(4, 16, 2, 32), KEYS), "wrapper-shape-mismatch"),
+        ({}, ONE_TOKEN, cache(4, 2, 4, 64), "wrapper-shape-mismatch"),
+        ({}, {}, {"out": half(8, 8, 64)}, "output-mismatch"),
+        ({}, {}, {"lse": half(6, 8), "return_lse": True}, "output-mismatch"),
+        ({}, {}, BY_HEAD | {"lse": half(8, 6)}, "output-mismatch"),
     ],
 )
 def test_prefill(init, plan, run, rules):
@@ -132,6 +172,7 @@ def test_prefill(init, plan, run, rules):
 
 CORES, NEEDS_CORES = {"use_tensor_cores": True}, "wrapper-needs-tensor-cores"
 DECODE_GRAPH = {"use_cuda_graph": True, "paged_kv_indptr_buffer": index(3), "paged_kv_indices_buffer": index(4)}
+DECODE_BUFFERS = DECODE_GRAPH | {"paged_kv_last_page_len_buffer": index(2)}
 
 
 @pytest.mark.parametrize(
@@ -153,7 +194,18 @@ DECODE_GRAPH = {"use_cuda_graph": True, "paged_kv_indptr_buffer": index(3), "pag
         ({}, {"data_type": "bfloat16", "q_data_type": None}, BF16 | {"q": t(2, 8, 64)}, ""),
         ({}, {"head_dim": 128}, {}, "wrapper-shape-mismatch"),
         (DECODE_GRAPH, {}, {}, "wrapper-graph-buffers"),
-        (DECODE_GRAPH | {"paged_kv_last_page_len_buffer": index(2)}, {}, {}, ""),
+        (DECODE_BUFFERS, {}, {}, ""),
+        (DECODE_BUFFERS | {"paged_kv_indices_buffer": index(3)}, {}, {}, "wrapper-graph-plan"),
+        (DECODE_BUFFERS, long(DECODE, "indices"), {}, ""),
+        ({}, long(DECODE, "indices"), {}, "wrapper-index-form"),
+        *[(init, long(DECODE), {}, "wrapper-index-form") for init in ({}, CORES)],
+        *[({}, {"num_qo_heads": heads}, {"q": half(2, heads, 64)}, "") for heads in (12, 16)],
+        ({}, {"kv_data_type": "float8_e4m3fn"}, {"paged_kv_cache": t(4, 2, 16, 2, 64, dtype="float8_e4m3fn")}, ""),
+        ({}, {}, cache(2, 4, 16, 2, 64), "wrapper-cache-form"),
+        ({}, {}, {"out": half(2, 8, 32)}, "output-mismatch"),
+        (CORES, {"q_len_per_req": 2}, {"q": half(4, 8, 64), "q_len_per_req": 2}, ""),
+        (CORES, {"q_len_per_req": 2}, {"q": half(4, 8, 64), "q_len_per_req": 1}, "wrapper-rows-mismatch"),
+        *[(init, {}, {"q": half(4, 8, 64), "q_len_per_req": 2}, "wrapper-rows-mismatch") for init in ({}, CORES)],
     ],
 )
 def test_decode(init, plan, run, rules):
@@ -181,10 +233,87 @@ def buffers(*sizes):
         ({}, {}, BF16, "wrapper-dtype-mismatch"),
         (buffers(1, 4), {}, {}, ""),
         (buffers(1, 3), {}, {}, "wrapper-graph-plan"),
+        ({}, {"paged_kv_indptr_arr": [OFFSETS]}, {}, "wrapper-level-count"),
+        ({}, {"paged_kv_last_page_len": [ints([16]), LAST, LAST]}, {}, "wrapper-level-count"),
+        ({}, {"num_qo_heads": 7}, {"q": half(6, 7, 64)}, "heads-not-divisible"),
+        ({}, long(CASCADE), {}, "wrapper-index-int64?"),
+        ({}, long(CASCADE, "paged_kv_indices_arr"), {}, "wrapper-index-form"),
+        ({}, {"kv_data_type": "float8_e4m3fn"}, {}, "wrapper-dtype-mismatch"),
+        ({}, {}, cache(2, 4, 16, 2, 64), "wrapper-cache-form"),
+        ({}, {}, {"q": half(6, 4, 64)}, "wrapper-shape-mismatch"),
     ],
 )
 def test_cascade(init, plan, run, rules):
     assert found(*steps(CASCADE, init, plan, run)) == rules
+
+
+@pytest.mark.parametrize(
+    ("init", "rules"),
+    [
+        ({"kv_layout": "nhd"}, "wrapper-layout"),
+        *[(buffers(1, 4) | {name: None}, "wrapper-graph-buffers") for name in typed(buffers(1, 4), "int32")],
+        *[(buffers(1, 4) | {name: [index(2)]}, "wrapper-level-count") for name in typed(buffers(1, 4), "int32")],
+        (buffers(1, 4) | {"paged_kv_last_page_len_buf_arr": [index(1), index(3)]}, "wrapper-graph-buffers"),
+        (buffers(1, 4) | {"qo_indptr_buf_arr": [index(2), index(4)]}, "wrapper-graph-buffers"),
+    ],
+)
+def test_cascade_constructor(init, rules):
+    assert found(steps(CASCADE, init)[0]) == rules
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"paged_kv_indptr_buf": None},
+        {"paged_kv_indices_buf": None},
+        {"paged_kv_last_page_len_buf": index(3)},
+        {"qo_indptr_buf": index(4)},
+    ],
+)
+def test_the_constructor_refuses_buffers_that_do_not_agree(changes):
+    assert found(steps(PREFILL, GRAPH | changes)[0]) == "wrapper-graph-buffers"
+
+
+def test_a_negative_page_is_found_before_the_run():
+    assert found(*steps(PREFILL, plan={"paged_kv_indices": ints([3, -1, 1])})[:2]) == "wrapper-page-out-of-range"
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "plan", "run", "result"),
+    [
+        (PREFILL, {}, {}, "float16[6, 8, 64]"),
+        (PREFILL, {"o_data_type": "bfloat16"}, {"return_lse": True}, "bfloat16[6, 8, 64] float32[6, 8]"),
+        (PREFILL, {"head_dim_vo": 32}, BY_HEAD | pair(KEYS, half(4, 16, 2, 32)), "float16[6, 8, 32] float32[8, 6]"),
+        (DECODE, {}, {"return_lse": True}, "float16[2, 8, 64] float32[2, 8]"),
+        (CASCADE, {}, {}, "float16[6, 8, 64]"),
+    ],
+)
+def test_results(wrapper, plan, run, result):
+    assert returned(*steps(wrapper, {}, plan, run)) == result
+
+
+@pytest.mark.parametrize("wrapper", [PREFILL, DECODE])
+@pytest.mark.parametrize(("init", "run"), [({"backend": "trtllm-gen"}, {}), ({}, {"kv_cache_sf": t(1)})])
+def test_other_backends_and_scaled_caches_are_said_to_be_unchecked(wrapper, init, run):
+    outcome = judge(*steps(wrapper, init, run=run | {"paged_kv_cache": t(4, 2, 16, 2, 32, dtype="uint8")}))
+    assert outcome.findings == []
+    assert outcome.skipped["remaining-rules"].endswith("no contract")
+
+
+def test_the_workspace_was_once_taken_at_any_address():
+    init = steps(PREFILL, {"float_workspace_buffer": t(2**27, dtype="uint8", offset=8)})[0]
+    verdicts = [found(init, versions={"flashinfer": v}) for v in ("0.6.14", "0.6.15")]
+    assert verdicts == ["", "wrapper-workspace-misaligned"]
+
+
+@pytest.mark.parametrize(("rows", "rules"), [(5, "wrapper-rows-mismatch"), (6, "")])
+def test_no_release_takes_too_few_rows(rows, rules):
+    assert found(*steps(PREFILL, run={"q": half(rows, 8, 64)}), versions={"flashinfer": "0.6.6"}) == rules
+
+
+def test_in_a_graph_the_first_plan_fixes_the_tokens_of_a_request():
+    init, first, _ = steps(DECODE, DECODE_BUFFERS | CORES)
+    assert found(init, first, steps(DECODE, plan={"q_len_per_req": 2})[1]) == "wrapper-graph-plan"
 
 
 @pytest.mark.parametrize("package", ["flashinfer", "flashinfer-python"])

@@ -97,9 +97,11 @@ def plan_batch(
         if constructed.use_cuda_graph:
             indices_buffer = constructed.paged_kv_indices_buf_arr[level]
             last_page_buffer = constructed.paged_kv_last_page_len_buf_arr[level]
-            wrappers.check_fit(level_indices, level_last_page_len, indices_buffer, last_page_buffer)
+            wrappers.check_fit(level_kv_indptr, level_indices, level_last_page_len, indices_buffer, last_page_buffer)
             first_plan = planned(self, PLAN, first=True)
             wrappers.check_growth(level_qo_indptr, first_plan.qo_indptr_arr[level])
+        else:
+            wrappers.check_page_dtypes(level_kv_indptr, level_indices, level_last_page_len)
     return remembered(PLAN_MARK)
 
 

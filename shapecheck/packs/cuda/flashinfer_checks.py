@@ -30,6 +30,7 @@ LAYOUTS = ("NHD", "HND")
 BACKENDS = ("auto", "fa2", "fa3")
 # Every plan replaces this attribute, also those of `fast_decode_plan` and its copies, which bypass `plan`.
 PLAN_MARK = "_plan_info"
+_INT32 = "torch.cumsum and torch.arange give int64 unless told dtype=torch.int32"
 
 WORKSPACE = Rule(
     "wrapper-workspace-misaligned",
@@ -59,8 +60,15 @@ GRAPH_PLAN = Rule(
 )
 INDEX_FORM = Rule(
     "wrapper-index-form",
-    "the index arrays of a plan are flat int32 tensors",
-    hint="torch.cumsum and torch.arange give int64 unless told dtype=torch.int32",
+    "index arrays are flat, and all are read in the dtype of the page offsets: int32, or for prefill also int64",
+    hint=_INT32,
+    source=SOURCE + "; csrc/batch_{prefill,decode}.cu",
+)
+WIDE_INDEX = Rule(
+    "wrapper-index-int64",
+    "FlashInfer documents only int32 index arrays, and not every backend takes these int64 ones",
+    "warning",
+    hint=_INT32,
     source="doc: flashinfer-ai/flashinfer fb28d7242, docs/tutorials/kv_layout.rst",
 )
 PAGE_COUNT = Rule(
@@ -138,9 +146,14 @@ def check_backend(constructed: Any) -> None:
         not_covered("this backend of FlashInfer has no contract")
 
 
-def check_index(array: Array) -> None:
+def check_flat(array: Array) -> None:
     require(array.ndim == 1, INDEX_FORM, stop=True)
-    require(dtype(array) == "int32", INDEX_FORM)
+
+
+def check_page_dtypes(kv_indptr: Array, kv_indices: Array, last_page_len: Array) -> None:
+    """The kernel is compiled for the dtype of the page offsets, and casts the other pointers to it."""
+    require(dtype(kv_indices) == dtype(kv_indptr), INDEX_FORM)
+    require(dtype(last_page_len) == dtype(kv_indptr), INDEX_FORM)
 
 
 def used_pages(kv_indptr: Array, kv_indices: Array) -> list[int]:
@@ -150,9 +163,9 @@ def used_pages(kv_indptr: Array, kv_indices: Array) -> list[int]:
 
 def check_pages(kv_indptr: Array, kv_indices: Array, last_page_len: Array, page_size: int) -> None:
     """The offsets need not begin at 0, and a request without pages may have any last page length."""
-    check_index(kv_indptr)
-    check_index(kv_indices)
-    check_index(last_page_len)
+    check_flat(kv_indptr)
+    check_flat(kv_indices)
+    check_flat(last_page_len)
     require(len(kv_indptr) == len(last_page_len) + 1, common.LENGTH_COUNT, stop=True)
     flash.check_offsets(kv_indptr)
     require(lengths(kv_indptr)[-1] <= len(kv_indices), PAGE_COUNT)
@@ -163,12 +176,23 @@ def check_pages(kv_indptr: Array, kv_indices: Array, last_page_len: Array, page_
 
 
 def check_queries(qo_indptr: Array, kv_indptr: Array) -> None:
-    check_index(qo_indptr)
+    check_flat(qo_indptr)
+    require(dtype(qo_indptr) == dtype(kv_indptr), INDEX_FORM)
+    if dtype(qo_indptr) == dtype(kv_indptr):
+        require(dtype(kv_indptr) in ("int32", "int64"), INDEX_FORM)
+        require(dtype(kv_indptr) != "int64", WIDE_INDEX)
     require(len(qo_indptr) == len(kv_indptr), common.LENGTH_COUNT, stop=True)
     flash.check_offsets(qo_indptr)
 
 
-def check_fit(kv_indices: Array, last_page_len: Array, indices_buffer: Array, last_page_buffer: Array) -> None:
+def check_fit(
+    kv_indptr: Array, kv_indices: Array, last_page_len: Array, indices_buffer: Array, last_page_buffer: Array
+) -> None:
+    """In a graph the kernel reads the buffers, and the copy into them converts the dtype."""
+    check_page_dtypes(kv_indptr, indices_buffer, last_page_buffer)
+    if dtype(kv_indptr) == "int32":
+        # FlashAttention 3 plans with key lengths that take their dtype from the argument.
+        require(dtype(last_page_len) != "int64", WIDE_INDEX)
     require(len(last_page_len) == len(last_page_buffer), GRAPH_PLAN)
     require(len(kv_indices) <= len(indices_buffer), GRAPH_PLAN)
 

@@ -9,7 +9,7 @@ from shapecheck.core.requiring import require
 from shapecheck.core.rules import Rule
 from shapecheck.packs import common
 from shapecheck.packs.cuda import flashinfer_checks as wrappers
-from shapecheck.vocabulary import Array, not_covered, planned, remembered, version_in
+from shapecheck.vocabulary import Array, dtype, not_covered, planned, remembered, version_in
 
 INIT = "flashinfer.BatchDecodeWithPagedKVCacheWrapper.__init__"
 PLAN = "flashinfer.BatchDecodeWithPagedKVCacheWrapper.plan"
@@ -96,6 +96,8 @@ def plan_batch(
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_pages(indptr, indices, last_page_len, page_size)
+    # The plain kernel refuses int64, and with tensor cores the wrapper's own query offsets are int32.
+    require(dtype(indptr) == "int32", wrappers.INDEX_FORM)
     require(num_qo_heads % num_kv_heads == 0, common.HEAD_GROUPS, stop=True)
     if not constructed.use_tensor_cores:
         check_tokens_per_request(constructed, q_len_per_req, head_dim)
@@ -104,11 +106,13 @@ def plan_batch(
             group_sizes = FIRST_GROUP_SIZES if version_in("flashinfer", "<0.7.1") else GROUP_SIZES
             require(num_qo_heads // num_kv_heads in group_sizes, TENSOR_CORES)
     if constructed.use_cuda_graph:
-        wrappers.check_fit(
-            indices, last_page_len, constructed.paged_kv_indices_buffer, constructed.paged_kv_last_page_len_buffer
-        )
+        indices_buffer = constructed.paged_kv_indices_buffer
+        last_page_buffer = constructed.paged_kv_last_page_len_buffer
+        wrappers.check_fit(indptr, indices, last_page_len, indices_buffer, last_page_buffer)
         first_plan = planned(self, PLAN, first=True)
         require(q_len_per_req == first_plan.q_len_per_req, wrappers.GRAPH_PLAN)
+    else:
+        wrappers.check_page_dtypes(indptr, indices, last_page_len)
     return remembered(wrappers.PLAN_MARK)
 
 
@@ -147,10 +151,9 @@ def run(
     default_kv_type = q_data_type if plan.data_type is None else plan.data_type
     kv_data_type = default_kv_type if plan.kv_data_type is None else plan.kv_data_type
     wrappers.check_dtypes(q, paged_kv_cache, q_data_type, kv_data_type)
-    rows_per_request = plan.q_len_per_req if q_len_per_req is None else q_len_per_req
-    wrappers.check_rows(q, len(plan.last_page_len) * rows_per_request)
-    if q_len_per_req is not None and not constructed.use_tensor_cores:
-        check_tokens_per_request(constructed, q_len_per_req, plan.head_dim)
+    wrappers.check_rows(q, len(plan.last_page_len) * plan.q_len_per_req)
+    if q_len_per_req is not None:
+        require(q_len_per_req == plan.q_len_per_req, wrappers.PLANNED_ROWS)
     wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim, plan.head_dim)
     wrappers.check_page_ids(paged_kv_cache, plan.indptr, plan.indices)
     wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan)

@@ -95,6 +95,7 @@ def plan_batch(
     require(num_qo_heads % num_kv_heads == 0, common.HEAD_GROUPS)
     if constructed.use_cuda_graph:
         wrappers.check_fit(
+            paged_kv_indptr,
             paged_kv_indices,
             paged_kv_last_page_len,
             constructed.paged_kv_indices_buf,
@@ -105,6 +106,8 @@ def plan_batch(
             wrappers.check_growth(qo_indptr, first_plan.qo_indptr)
         else:
             require(lengths(qo_indptr)[-1] <= constructed.max_total_num_rows, wrappers.GRAPH_PLAN)
+    else:
+        wrappers.check_page_dtypes(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len)
     return remembered(wrappers.PLAN_MARK)
 
 
