@@ -3,7 +3,7 @@ import torch
 
 from shapecheck import guard
 from tests.helpers import broken
-from tests.packs.calls import call, found, ints, t
+from tests.packs.calls import altered, call, found, ints, returned, t
 
 VARLEN, DENSE = "flash_attn.flash_attn_varlen_func", "flash_attn.flash_attn_func"
 KVCACHE = "flash_attn.flash_attn_with_kvcache"
@@ -55,6 +55,13 @@ DECODE = PACKED | {"cu_seqlens_q": ints([0, 1, 2]), "max_seqlen_q": 1}
         (PACKED | {"softcap": 30.0, "dropout_p": 0.1}, "softcap-with-dropout"),
         (PACKED | {"window_size": None}, "window-form"),
         (PACKED | {"cu_seqlens_k": ints([0, 20, 24])}, "causal-rows-without-keys?"),
+        (PACKED | {"window_size": [3, 0, 0]}, "window-form"),
+        (altered(PACKED, "cu_seqlens_q", stride=[2]), "not-contiguous"),
+        (PACKED | {"max_seqlen_q": 4}, "max-length-too-small"),
+        (PACKED | {"cu_seqlens_k": ints([-1, 19, 25])}, "negative-length"),
+        (PAGED | {"cu_seqlens_k": ints([0, 20, 5]), "causal": False}, "lengths-not-cumulative"),
+        *[(DECODE | {"window_size": window}, "") for window in ([0, -1], [-1, 0])],
+        (DECODE | {"q": t(6, 2, 64)}, ""),
     ],
 )
 def test_varlen(kwargs, rules):
@@ -96,6 +103,13 @@ def rotary(*shape, **more):
 READ = {"q": t(2, 3, 8, 64), "cache_seqlens": ints([0, 29])} | caches(2, 32)
 APPEND = READ | qkv((2, 3), (2, 3))
 BLOCKS = APPEND | caches(4, 256) | {"block_table": ints([[3, 99], [0, -1]])}
+ROTATED = APPEND | rotary(32, 32)
+PADDED = APPEND | {"cache_leftpad": ints([0, 1])}
+
+
+def rotated(width, columns):
+    new = qkv((2, 3), (2, 3), width)
+    return APPEND | new | dict.fromkeys(["k_cache", "v_cache"], t(2, 32, 2, width)) | rotary(32, columns // 2)
 
 
 @pytest.mark.parametrize(
@@ -138,10 +152,54 @@ BLOCKS = APPEND | caches(4, 256) | {"block_table": ints([[3, 99], [0, -1]])}
         (APPEND | {"cache_leftpad": ints([4, 0])}, "kvcache-left-padding"),
         (READ | {"num_splits": 128}, ""),
         (READ | {"num_splits": 129}, "too-many-splits"),
+        *[(altered(READ, name, stride=[8192, 256, 128, 2]), "not-contiguous") for name in ("k_cache", "v_cache")],
+        (altered(READ, "cache_seqlens", stride=[2]), "not-contiguous"),
+        (READ | {"cache_seqlens": -1}, "negative-length"),
+        (APPEND | {"q": t(2, 32, 8, 64)}, ""),
+        (APPEND | {"k": t(2, 3, 8, 64)}, "kvcache-append"),
+        (altered(APPEND, "v", dtype="float16"), "mixed-dtypes"),
+        (altered(APPEND, "k", device="cpu"), "tensor-on-host"),
+        (altered(BLOCKS, "block_table", device="cpu"), "tensor-on-host"),
+        (BLOCKS | {"cache_leftpad": ints([0, 1])}, "kvcache-paged-options"),
+        (ROTATED | {"rotary_sin": t(33, 32)}, "kvcache-rotary"),
+        *[(altered(ROTATED, name, stride=[64, 1]), "not-contiguous") for name in ("rotary_cos", "rotary_sin")],
+        (altered(ROTATED, "rotary_sin", device="cpu"), "tensor-on-host"),
+        (rotated(57, 64), ""),
+        *[(rotated(*widths), "kvcache-rotary") for widths in ((56, 64), (120, 128))],
+        (altered(PADDED, "cache_leftpad", stride=[2]), "not-contiguous"),
+        (PADDED | {"cache_leftpad": ints([-1, 0])}, "negative-length"),
     ],
 )
 def test_kvcache(kwargs, rules):
     assert found(call(KVCACHE, kwargs)) == rules
+
+
+PROBS = {"return_attn_probs": True}
+DROPPED = PROBS | {"dropout_p": 0.1}
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs", "result"),
+    [
+        (VARLEN, PACKED, "bfloat16[6, 8, 64]"),
+        (VARLEN, PACKED | PROBS, "bfloat16[6, 8, 64] float32[8, 6] bfloat16[0]"),
+        (DENSE, BATCHED, "bfloat16[2, 9, 8, 64]"),
+        (
+            DENSE,
+            qkv((2, 128), (2, 129)) | DROPPED,
+            "bfloat16[2, 128, 8, 64] float32[2, 8, 128] bfloat16[2, 8, 128, 256]",
+        ),
+        (
+            DENSE,
+            qkv((2, 129), (2, 128)) | DROPPED,
+            "bfloat16[2, 129, 8, 64] float32[2, 8, 129] bfloat16[2, 8, 256, 128]",
+        ),
+        (KVCACHE, READ, "bfloat16[2, 3, 8, 64]"),
+        (KVCACHE, READ | {"return_softmax_lse": True}, "bfloat16[2, 3, 8, 64] float32[2, 8, 3]"),
+    ],
+)
+def test_results(op, kwargs, result):
+    assert returned(call(op, kwargs)) == result
 
 
 def test_an_int_length_was_once_repeated_for_each_row_of_the_cache():

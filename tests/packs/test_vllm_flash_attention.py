@@ -7,7 +7,7 @@ import torch
 from examples.founding.cpu_engine import reconstruction
 from shapecheck import guard
 from tests.helpers import accepts
-from tests.packs.calls import call, found, ints, judge, t
+from tests.packs.calls import altered, call, found, ints, judge, returned, t
 
 VARLEN, PLANNER = "vllm.vllm_flash_attn.flash_attn_varlen_func", "vllm.vllm_flash_attn.get_scheduler_metadata"
 FP8 = "float8_e4m3fn"
@@ -27,6 +27,9 @@ FA3 = FA2 | {"fa_version": 3}
 PACKED = qkv(keys=(25,)) | SIZES | {"cu_seqlens_k": ints([0, 20, 25])}
 DECODE = FA2 | {"cu_seqlens_q": ints([0, 1, 2]), "max_seqlen_q": 1}
 SCALES = dict.fromkeys(["q_descale", "k_descale", "v_descale"], t(2, 2, dtype="float32"))
+SCALED = FA3 | qkv(dtype=FP8) | SCALES
+LATENT = FA3 | qkv(64, 256) | {"q_v": t(6, 8, 256)}
+PARALLEL = FA3 | {"cp_world_size": 2, "cp_tot_seqused_k": ints([40, 10])}
 
 
 @pytest.mark.parametrize(
@@ -81,15 +84,55 @@ SCALES = dict.fromkeys(["q_descale", "k_descale", "v_descale"], t(2, 2, dtype="f
         (FA2 | {"cu_seqlens_q": ints([1, 2, 6])}, "offsets-not-from-zero?"),
         (FA2 | {"seqused_k": ints([20, 4])}, "causal-rows-without-keys?"),
         (FA2 | {"seqused_k": ints([20, 0])}, ""),
+        (FA2 | {"fa_version": 1}, "unsupported-in-fa-version"),
+        (FA2 | {"cu_seqlens_k": ints([0, 20, 25])}, "key-lengths-choice"),
+        (altered(FA2, "k", device="cpu"), "tensor-on-host"),
+        (FA2 | {"out": t(6, 8, 64, stride=[1024, 128, 2])}, "not-contiguous"),
+        (FA2 | {"q_v": t(6, 8, 64)}, "unsupported-in-fa-version"),
+        (FA2 | {"num_splits": 1}, ""),
+        (FA3 | {"num_splits": 256}, ""),
+        *[(FA2 | SCALES | {"scheduler_metadata": t(3, dtype="int32"), name: None}, "") for name in SCALES],
+        *[(FA3 | qkv(*widths), "") for widths in ((256,), (136, 104), (64, 512))],
+        *[(FA3 | qkv(*widths), "unsupported-head-size") for widths in ((264,), (64, 60))],
+        *[(FA3 | qkv(*widths), "value-width") for widths in ((128, 104), (200, 128), (192, 96), (192, 136), (64, 520))],
+        (FA3 | qkv(64, 256, dtype=FP8), ""),
+        *[(altered(SCALED, name, dtype="bfloat16"), "descale-shape") for name in SCALES],
+        (altered(SCALED, "v_descale", device="cpu"), "tensor-on-host"),
+        (FA3 | {"s_aux": t(8, device="cpu")}, "tensor-on-host"),
+        *[(FA3 | {"s_aux": sinks}, "sink-shape") for sinks in (t(16), t(8, stride=[2]))],
+        (FA3 | {"q": t(6, 64, 64), "s_aux": t(64)}, ""),
+        (FA3 | dict.fromkeys("kv", t(8, 16, 1, 64)) | {"q": t(6, 65, 64), "s_aux": t(65)}, "sink-shape"),
+        (FA3 | qkv(192, 128) | {"s_aux": t(8)}, "sink-shape"),
+        (LATENT, ""),
+        (LATENT | {"q_v": t(6, 8, 512)}, "latent-query"),
+        (altered(LATENT, "q_v", dtype="float16"), "latent-query"),
+        (altered(LATENT, "q", "k", "v", "q_v", dtype=FP8), "latent-query"),
+        (LATENT | qkv(256), "latent-query"),
+        (FA3 | {"cp_world_size": 0}, "context-parallel"),
+        (PACKED | {"fa_version": 3, "cp_world_size": 2, "cp_tot_seqused_k": ints([40])}, "context-parallel"),
+        *[(PARALLEL | {"causal": False, "window_size": window}, "context-parallel") for window in ([0, 0], [-1, 1])],
+        (FA3 | {"scheduler_metadata": t(3, dtype="int32", stride=[2])}, "not-contiguous"),
     ],
 )
 def test_the_call(kwargs, rules):
     assert found(call(VARLEN, kwargs)) == rules
 
 
-def test_older_builds_take_fewer_head_sizes():
-    narrow = call(VARLEN, FA2 | qkv(72))
-    assert [found(narrow, versions={"vllm": v}) for v in ("0.11.1", "0.12.0")] == ["unsupported-head-size", ""]
+@pytest.mark.parametrize(
+    ("kwargs", "result"),
+    [
+        (SCALED, "bfloat16[6, 8, 64]"),
+        (FA3 | qkv(192, 128, dtype="float16") | {"return_softmax_lse": True}, "float16[6, 8, 128] float32[8, 6]"),
+    ],
+)
+def test_results(kwargs, result):
+    assert returned(call(VARLEN, kwargs)) == result
+
+
+@pytest.mark.parametrize(("width", "rules"), [(72, "unsupported-head-size"), (224, "unsupported-head-size"), (96, "")])
+def test_older_builds_take_fewer_head_sizes(width, rules):
+    attend = call(VARLEN, FA2 | qkv(width))
+    assert [found(attend, versions={"vllm": v}) for v in ("0.11.1", "0.12.0")] == [rules, ""]
 
 
 def test_flash_attention_4_is_said_to_be_unchecked():
@@ -117,6 +160,16 @@ def test_flash_attention_4_is_said_to_be_unchecked():
         ("0.27.0", 5, {"max_seqlen_k": 257, "num_splits": 1}, [17]),
         ("0.35.0rc1", 993, {"num_splits": 32}, [1993]),
         (None, 5, {"num_splits": 1}, [1, 6, 17]),
+        ("0.16.0", 993, {}, [1]),
+        ("0.17.0", 993, {"max_seqlen_k": 257}, [1993]),
+        ("0.17.0", 5, {"max_seqlen_k": 256}, [17]),
+        ("0.17.0", 5, {"causal": False, "window_size": [0, -1]}, [17]),
+        ("0.17.0", 5, {"causal": False, "window_size": [-1, 3]}, [17]),
+        ("0.17.0", 5, {"causal": False, "window_size": [-1, 4]}, [9]),
+        ("0.17.0", 5, {"causal": False, "window_size": [-2, -2]}, [9]),
+        ("0.17.0", 5, {"max_seqlen_q": 1, "window_size": [-2, -1]}, [17]),
+        ("0.17.0", 5, {"max_seqlen_q": 1, "window_size": [-1, -2]}, [17]),
+        ("0.17.0", 5, {"max_seqlen_q": 1, "block_table": None} | qkv(128, keys=(5, 20)), [9]),
     ],
 )
 def test_the_size_of_a_plan_in_each_version(version, batch, changes, sizes):
@@ -152,10 +205,44 @@ PLAN |= {"num_heads_q": 8, "num_heads_kv": 2, "headdim": 64}
         ({"qkv_dtype": {"torch_dtype": FP8}}, "plan-options-mismatch"),
         ({"sm_margin": 8}, "plan-options-mismatch"),
         ({"max_seqlen_k_new": 1}, "plan-options-mismatch"),
+        ({"batch_size": 1, "cache_seqlens": ints([20]), "cu_seqlens_q": ints([0, 5])}, "plan-batch-mismatch"),
+        ({"headdim": 32, "headdim_v": 64}, "plan-heads-mismatch"),
+        ({"pack_gqa": True}, "plan-options-mismatch"),
+        ({"cache_leftpad": ints([0, 1])}, "plan-options-mismatch"),
+        ({"cu_seqlens_k_new": ints([0, 1, 2])}, "plan-options-mismatch"),
     ],
 )
 def test_a_plan_and_its_call_agree(changes, rules):
     assert found(call(PLANNER, PLAN | changes), call(VARLEN, FA3 | {"scheduler_metadata": {"result_of": 0}})) == rules
+
+
+@pytest.mark.parametrize(
+    ("changes", "rules"),
+    [
+        ({"cache_seqlens": ints([20, 5, 5])}, "plan-batch-mismatch"),
+        ({"cu_seqlens_q": ints([0, 5])}, "plan-batch-mismatch"),
+        ({"cu_seqlens_q": ints([0, 1, 6], stride=[2])}, "not-contiguous"),
+        ({"cu_seqlens_q": ints([0, 5, 1])}, "lengths-not-cumulative"),
+        ({"max_seqlen_q": 4}, "max-length-too-small"),
+    ],
+)
+def test_the_planner(changes, rules):
+    assert found(call(PLANNER, PLAN | changes)) == rules
+
+
+EVEN = {"cu_seqlens_q": ints([0, 3, 6]), "max_seqlen_q": 3}
+
+
+@pytest.mark.parametrize(
+    ("plan", "kwargs"),
+    [
+        (EVEN | {"cu_seqlens_q": None}, FA3 | EVEN),
+        ({"page_size": None}, PACKED | {"fa_version": 3}),
+        ({"causal": False, "window_size": [-2, -2]}, FA3 | {"causal": False}),
+    ],
+)
+def test_other_calls_that_agree_with_their_plan(plan, kwargs):
+    assert found(call(PLANNER, PLAN | plan), call(VARLEN, kwargs | {"scheduler_metadata": {"result_of": 0}})) == ""
 
 
 def test_guards_follow_a_plan_by_identity_and_keep_no_tensor_alive(counts):

@@ -156,7 +156,9 @@ def window_of(
 ) -> tuple[int, int]:
     """The window as the kernel applies it: -1 for no bound, and (-1, 0) for causal."""
     left, right = (-1, -1) if window_size is None else window_size
-    left = -1 if left < 0 or left >= max_seqlen_k - 1 else left
-    right = -1 if right < 0 or right >= max_seqlen_q - 1 else right
+    left = -1 if left >= max_seqlen_k - 1 else left
+    right = -1 if right >= max_seqlen_q - 1 else right
+    # Any negative bound is no bound, but only -1 lets a single row drop the causal mask.
     single_row = max_seqlen_q == 1 and left == -1 and right == -1 and not keeps_causal
+    left, right = -1 if left < 0 else left, -1 if right < 0 else right
     return (left, 0 if causal and not single_row else right)
