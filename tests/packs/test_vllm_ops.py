@@ -5,7 +5,7 @@ import torch
 
 from shapecheck import guard
 from tests.helpers import broken
-from tests.packs.calls import call, found, ints, judge, t
+from tests.packs.calls import altered, call, found, ints, judge, t
 
 WRITE, MERGE = "vllm._custom_ops.reshape_and_cache_flash", "vllm._custom_ops.merge_attn_states"
 
@@ -29,6 +29,14 @@ def scales(*shape, dtype="float32"):
 PLAIN = both("key value", t(4, 2, 64)) | caches() | slots(63, 0, -1, -1) | {"kv_cache_dtype": "auto"} | scales()
 FP8 = PLAIN | caches(dtype="uint8") | {"kv_cache_dtype": "fp8"}
 NARROW = PLAIN | {"value": t(4, 2, 32), "value_cache": t(4, 16, 2, 32, stride=[2048, 128, 64, 1])}
+ONE_SLOT = PLAIN | caches(64, 1, 2, 64)
+ONE_HEAD = PLAIN | both("key value", t(4, 1, 64)) | caches(4, 16, 1, 64)
+
+
+def value_cache(kwargs, stride, width=64):
+    """With these strides for the value cache, and this width for it and the values."""
+    value, cache = (t(*kwargs[name]["tensor"][:-1], width) for name in ("value", "value_cache"))
+    return kwargs | {"value": value, "value_cache": cache | {"stride": stride}}
 
 
 @pytest.mark.parametrize(
@@ -63,14 +71,25 @@ NARROW = PLAIN | {"value": t(4, 2, 32), "value_cache": t(4, 16, 2, 32, stride=[2
         (FP8 | {"kv_cache_dtype": "int8"}, None, "cache-write-kind"),
         (PLAIN | {"kv_cache_dtype": "bfloat16"}, None, ""),
         (PLAIN | {"kv_cache_dtype": "bfloat16"}, "0.8.5", "cache-write-kind"),
+        (altered(PLAIN, "key", stride=[256, 64, 2]), None, "cache-write-strides"),
+        (PLAIN | caches(stride=[4096, 256, 128, 2]), None, "cache-write-strides"),
+        (value_cache(PLAIN, [2048, 64, 64, 1]), None, "cache-write-strides"),
+        (value_cache(PLAIN, [2048, 128, 32, 1]), None, "cache-write-strides"),
+        (value_cache(ONE_SLOT, [128, 64, 64, 1]), None, ""),
+        (value_cache(ONE_HEAD, [1024, 64, 1024, 1]), None, ""),
+        (value_cache(ONE_SLOT, [128, 64, 64, 1], 32), None, "cache-write-strides"),
+        (value_cache(ONE_HEAD, [1024, 64, 32, 1], 32), None, "cache-write-strides"),
+        (value_cache(ONE_HEAD, [1024, 64, 64, 1], 32), None, ""),
+        *[(altered(FP8, name, dtype="bfloat16"), None, "cache-write-scales") for name in ("k_scale", "v_scale")],
     ],
 )
 def test_cache_write(kwargs, version, rules):
     assert found(call(WRITE, kwargs), versions={"vllm": version} if version else {}) == rules
 
 
-def test_nvfp4_is_said_to_be_unchecked():
-    outcome = judge(call("torch.ops._C_cache_ops.reshape_and_cache_flash", PLAIN | {"kv_cache_dtype": "nvfp4"}))
+@pytest.mark.parametrize("kind", ["nvfp4", "nvfp4_4over6"])
+def test_nvfp4_is_said_to_be_unchecked(kind):
+    outcome = judge(call("torch.ops._C_cache_ops.reshape_and_cache_flash", PLAIN | {"kv_cache_dtype": kind}))
     assert (outcome.findings, list(outcome.skipped.values())) == ([], ["nvfp4 caches have no contract"])
 
 
@@ -85,6 +104,9 @@ def lse(*shape, **more):
 JOIN = parts() | both("prefix_lse suffix_lse", lse(8, 6))
 WIDE = JOIN | both("prefix_output suffix_output", t(6, 8, 64, stride=[768, 96, 1]))
 SHORT = JOIN | {"prefix_output": t(4, 8, 64)}
+CONTEXT = SHORT | {"prefill_tokens_with_context": 4}
+ONE_ROW = both("output prefix_output suffix_output", t(1, 8, 64)) | both("prefix_lse suffix_lse", lse(8, 1))
+ONE_ITEM = both("output prefix_output suffix_output", t(1, 1, 64)) | both("prefix_lse suffix_lse", lse(1, 1))
 QUANTISED = JOIN | {"output": t(6, 8, 64, dtype="float8_e4m3fn")}
 
 
@@ -116,6 +138,17 @@ QUANTISED = JOIN | {"output": t(6, 8, 64, dtype="float8_e4m3fn")}
         (JOIN | {"suffix_lse": lse(8, 6, stride=[1, 8])}, "0.26.0", "merge-lse-strided"),
         (JOIN | {"suffix_lse": lse(8, 6, stride=[1, 8])}, "0.27.0", ""),
         (JOIN | {"suffix_lse": lse(8, 6, stride=[1, 8])}, None, ""),
+        (altered(JOIN, "output", stride=[1024, 128, 2]), None, "merge-strides"),
+        (altered(JOIN, "prefix_output", stride=[1024, 64, 1]), None, "merge-strides"),
+        (altered(JOIN, "suffix_output", stride=[1024, 64, 1]), None, "merge-strides"),
+        (altered(ONE_ROW, "output", stride=[1024, 64, 1]), None, ""),
+        (altered(ONE_ITEM, "suffix_output", stride=[96, 96, 1]), None, ""),
+        (CONTEXT | {"prefix_output": t(4, 4, 64)}, None, "merge-shape"),
+        (CONTEXT | {"prefix_lse": lse(8, 4)}, None, ""),
+        *[(CONTEXT | {"prefix_lse": lse(*shape)}, None, "merge-lse-shape") for shape in ((8, 3), (4, 8))],
+        (JOIN | {"prefill_tokens_with_context": 6, "prefix_lse": lse(8, 7)}, None, ""),
+        (JOIN | {"prefill_tokens_with_context": 0}, None, ""),
+        (JOIN | {"prefill_tokens_with_context": -1}, None, "merge-context-tokens"),
     ],
 )
 def test_merge(kwargs, version, rules):

@@ -96,10 +96,12 @@ def check_pair(source: Array, cache: Array, slot_mapping: Array, kv_cache_dtype:
 
 
 def check_cache_strides(key_cache: Array, value_cache: Array) -> None:
+    """The kernel for unlike widths compares the strides even of an axis with one entry."""
+    widths_differ = key_cache.shape[3] != value_cache.shape[3]
     require(key_cache.stride(0) == value_cache.stride(0), STRIDES)
-    if key_cache.shape[1] > 1:
+    if key_cache.shape[1] > 1 or widths_differ:
         require(key_cache.stride(1) == value_cache.stride(1), STRIDES)
-    if key_cache.shape[2] > 1:
+    if key_cache.shape[2] > 1 or widths_differ:
         require(key_cache.stride(2) == value_cache.stride(2), STRIDES)
 
 
