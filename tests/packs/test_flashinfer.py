@@ -164,6 +164,7 @@ BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
         ({}, {}, {"out": half(8, 8, 64)}, "output-mismatch"),
         ({}, {}, {"lse": half(6, 8), "return_lse": True}, "output-mismatch"),
         ({}, {}, BY_HEAD | {"lse": half(8, 6)}, "output-mismatch"),
+        ({"backend": "cudnn"}, {"paged_kv_last_page_len": ints([0, 5])}, cache(4, 2, 2048), ""),
     ],
 )
 def test_prefill(init, plan, run, rules):
@@ -206,6 +207,7 @@ DECODE_BUFFERS = DECODE_GRAPH | {"paged_kv_last_page_len_buffer": index(2)}
         (CORES, {"q_len_per_req": 2}, {"q": half(4, 8, 64), "q_len_per_req": 2}, ""),
         (CORES, {"q_len_per_req": 2}, {"q": half(4, 8, 64), "q_len_per_req": 1}, "wrapper-rows-mismatch"),
         *[(init, {}, {"q": half(4, 8, 64), "q_len_per_req": 2}, "wrapper-rows-mismatch") for init in ({}, CORES)],
+        ({"backend": "cudnn"}, {}, cache(4, 2, 2048), ""),
     ],
 )
 def test_decode(init, plan, run, rules):

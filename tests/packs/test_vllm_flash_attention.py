@@ -93,7 +93,7 @@ PARALLEL = FA3 | {"cp_world_size": 2, "cp_tot_seqused_k": ints([40, 10])}
         (FA3 | {"num_splits": 256}, ""),
         *[(FA2 | SCALES | {"scheduler_metadata": t(3, dtype="int32"), name: None}, "") for name in SCALES],
         *[(FA3 | qkv(*widths), "") for widths in ((256,), (136, 104), (64, 512))],
-        *[(FA3 | qkv(*widths), "unsupported-head-size") for widths in ((264,), (64, 60))],
+        *[(FA3 | qkv(*widths), "unsupported-head-size") for widths in ((264,), (60, 64), (64, 60))],
         *[(FA3 | qkv(*widths), "value-width") for widths in ((128, 104), (200, 128), (192, 96), (192, 136), (64, 520))],
         (FA3 | qkv(64, 256, dtype=FP8), ""),
         *[(altered(SCALED, name, dtype="bfloat16"), "descale-shape") for name in SCALES],
