@@ -30,6 +30,8 @@ USES = {
         "torch:ops.aten.add._op",
         "torch:ops.aten.add.Tensor._schema",
         "torch._guards:TracingContext",
+        "torch._library.simple_registry:find_torch_dispatch_rule",
+        "torch._subclasses.functional_tensor:FunctionalTensorMode",
         "torch._library.custom_ops:CustomOpDef",
     ],
     "runtime/patching.py": ["torch._dynamo.variables.functions:_spec_cache"],

@@ -72,7 +72,7 @@ class _Route:
     def _is_traced(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """A rule would pin symbolic sizes. The compiled graph's own calls are checked, if it keeps the operator."""
         if _is_compiling():
-            if any(overload._can_decompose() for overload in _overloads(self.operator)):
+            if any(map(_may_dissolve, _overloads(self.operator))):
                 kernel.skip(TRACING)
             return True
         if tracing.is_jit_tracing() or tracing.any_placeholder(*map(type, args), *map(type, kwargs.values())):
@@ -83,6 +83,13 @@ class _Route:
 
 def _is_compiling() -> bool:
     return sys.modules["torch"]._guards.TracingContext.try_get() is not None
+
+
+def _may_dissolve(overload: Any) -> bool:
+    """Whether a compiler may put its parts in its place, as `triton_op` asks by a rule for functionalisation."""
+    torch = sys.modules["torch"]
+    mode = torch._subclasses.functional_tensor.FunctionalTensorMode
+    return bool(overload._can_decompose() or torch._library.simple_registry.find_torch_dispatch_rule(overload, mode))
 
 
 def _overloads(operator: Any) -> list[Any]:

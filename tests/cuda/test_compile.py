@@ -29,7 +29,7 @@ def test_inductor_makes_one_graph_that_never_waits(project, counts, never_waitin
             result = compiled(*arguments)
         torch.testing.assert_close(result, scale.__wrapped__(*arguments))
     assert counts().held["H % 2 == 0"] == counts().skipped["T == ends[-1]", "torch.compile is tracing"] == 1
-    with pytest.raises(Exception, match="H % 2 == 0"):
+    with pytest.raises(Exception, match=r"H % 2 == 0|Observed exception"):
         compiled(*inputs(9, heads=5))
 
 

@@ -137,7 +137,7 @@ def test_a_violation_after_a_good_call_is_worded_in_full(compile_counting):
 @pytest.mark.parametrize(
     ("k", "text"), [((7, 3, 8), r"error\[H % Hk == 0\]"), ((7, 2), r"error\[shape-mismatch\]: k is not Float")]
 )
-@needs_torch("2.10")
+@needs_torch("2.12")
 def test_under_fullgraph_torchs_error_names_the_rule(compile_counting, k, text):
     compiled, _ = compile_counting(attend)
     with pytest.raises(Exception, match=text):

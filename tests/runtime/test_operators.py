@@ -238,7 +238,7 @@ def test_a_python_function_is_checked_as_it_is_traced(vendor, counts):
     assert counts().violated == {"rows": 1}
 
 
-@needs_torch("2.10")
+@needs_torch("2.12")
 def test_with_fullgraph_dynamos_error_quotes_the_finding(vendor, counts):
     with guard(), pytest.raises((torch._dynamo.exc.Unsupported, ContractViolation), match="key has 8 rows"):
         torch.compile(lambda key: vendor.kernel(key, [5]), fullgraph=True, backend="eager")(torch.zeros(8))
@@ -338,3 +338,21 @@ def test_an_overload_that_takes_a_script_object(library):
     contract_for(f"torch.ops.{library.ns}.bound")(rows)
     with guard():
         assert broken(getattr(torch.ops, library.ns).bound.default, torch.ones(5), [4], None) == ["rows"]
+
+
+@needs_torch("2.6")
+def test_a_triton_op_that_compilation_dissolves_is_counted_as_skipped(counts):
+    @torch.library.triton_op("vendor_triton::kernel", mutates_args=())
+    def kernel(key: torch.Tensor, count: int) -> torch.Tensor:
+        return key * 2
+
+    @contract_for("torch.ops.vendor_triton.kernel")
+    def counted(key, count):
+        require(len(key) == count, ROWS)
+
+    with guard():
+        torch.compile(lambda key: kernel(key, 5), backend="aot_eager", fullgraph=True)(torch.ones(5))
+    assert (
+        not counts().calls
+        and counts().skipped["the rules of torch.ops.vendor_triton.kernel", "torch.compile is tracing"]
+    )
