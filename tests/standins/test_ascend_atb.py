@@ -26,6 +26,9 @@ def test_flash_attention(npu, dtype, mark):
     npu._npu_flash_attention(q, k, v, mask, int32([2, 3]), 0.125, 4, 2, out)
     close(out[2:5], attention(q[2:5], k[2:5], v[2:5], sees=band(3, 3))[0])
     assert out[5].isnan().all()
+    mask[2, 0] = mark
+    npu._npu_flash_attention(q, k, v, mask, int32([2, 3]), 0.125, 4, 2, out)
+    close(out[2:5], attention(q[2:5], k[2:5], v[2:5], sees=band(3, 3, left=1))[0])
 
 
 def test_chunked_prefill(npu):

@@ -130,8 +130,10 @@ def flash_attention(
     key, value = (_by_head(part, num_kv_heads or num_heads) for part in (key, value))
 
     def request(at: int, rows: slice, keys: slice) -> Request:
-        bias = masks.whole(_own(mask, at), masks.additive_or_flagged)
-        return Request(rows, key[keys], value[keys], Scoring(scale_value, bias=bias))
+        own, read = _own(mask, at), masks.additive_or_flagged
+        if masks.is_causal(own, len(query[rows]), len(key[keys]), read):
+            return Request(rows, key[keys], value[keys], Scoring(scale_value, right=0))
+        return Request(rows, key[keys], value[keys], Scoring(scale_value, bias=masks.whole(own, read)))
 
     requests = (request(at, *side) for at, side in enumerate(_sides(seq_len)))
     out.copy_(attend_all(_by_head(query, num_heads), value.shape[2], requests)[0].view(out.shape))

@@ -33,6 +33,14 @@ def whole(mask: Tensor, read: Callable[[Tensor], Tensor] = hiding) -> Bias:
     return lambda rows, keys: read(mask[..., rows, keys])
 
 
+def is_causal(mask: Tensor, rows: int, keys: int, read: Callable[[Tensor], Tensor]) -> bool:
+    """Whether a whole mask hides just the later keys. torch's kernel then needs no mask, and is faster."""
+    if mask.ndim != 2 or rows != keys or not 1 < rows <= min(mask.shape):
+        return False
+    corner = mask[0, keys - 1]
+    return bool(read(corner) == -math.inf) and mask[:rows, :keys].equal(corner.expand(rows, keys).triu(1))
+
+
 @functools.cache
 def _upper_triangle(size: int) -> Tensor:
     with torch.inference_mode(False):
