@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# Modules are compiled once, when first imported, which is quicker than compiling all that pip installs.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: test demo lint unit format bench docs
 
@@ -30,5 +32,5 @@ bench: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
