@@ -18,6 +18,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from shapecheck import ContractViolation
 from shapecheck.cli.main import main
@@ -25,6 +26,7 @@ from shapecheck.core import settings
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+NEED_NEWER_TORCH = ["docs/guards.md", "examples/model/README.md", "examples/own_kernel/README.md"]
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
 
@@ -75,6 +77,8 @@ RUNNERS |= {"sh": parse_commands}
 
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=name_of)
 def test_the_code_runs(project, page):
+    if torch.__version__ < "2.7" and name_of(page) in NEED_NEWER_TORCH:
+        pytest.skip("its code needs torch 2.7")
     if page.is_relative_to(ROOT / "examples"):
         shutil.copytree(page.parent, project.path, dirs_exist_ok=True)
     else:

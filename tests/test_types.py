@@ -73,4 +73,4 @@ def test_only_the_wrong_calls_are_errors(tmp_path, checker):
     (tmp_path / "usage.py").write_text(USAGE)
     done = subprocess.run([*CHECKERS[checker], tmp_path / "usage.py"], cwd=ROOT, capture_output=True, text=True)
     wrong = {str(number) for number, line in enumerate(USAGE.splitlines(), 1) if line.endswith("# wrong")}
-    assert set(re.findall(r"usage\.py:(\d+)\S* (?:- )?error", done.stdout)) == wrong, done.stdout
+    assert set(re.findall(r"usage\.py:(\d+)\S* (?:- )?error", done.stdout)) == wrong, done.stdout + done.stderr

@@ -167,7 +167,7 @@ def test_a_process_that_cannot_be_guarded_runs_and_is_named(project, run):
 def test_a_command_that_cannot_run(project):
     assert project.shapecheck("run").exit_code == 2
     result = project.shapecheck("run", "--", "no-such-program")
-    assert result.exit_code == 2 and "cannot run 'no-such-program'" in result.output
+    assert result.exit_code == 2 and "cannot run 'no-such-program'" in result.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
