@@ -69,7 +69,7 @@ class Inputs(Protocol):
         """A tensor of which only the first size is known."""
 
     def in_state(self, name: str, left: Any, right: Any) -> None:
-        """Two counts are equal wherever the code finds that something equals the engine's constant `name`."""
+        """Two counts, or two `lengths`, are equal wherever the code finds the engine's constant `name`."""
 
     def record(self, name: str, **fields: Any) -> Any:
         """An object with these attributes, among unknown others."""

@@ -24,6 +24,7 @@ def batch_of(given: Inputs, requests: Any, tokens: Any) -> Mapping[str, Any]:
     given.in_state("DecodeOnly", tokens, requests)
     offsets = given.offsets("query_start_loc", requests, tokens)
     lengths = given.lengths("seq_lens", offsets, usual=2048, block=128)
+    given.in_state("PrefillNoCache", lengths, given.differences(offsets))
     counts = {
         "num_reqs": requests,
         "num_actual_tokens": tokens,

@@ -178,7 +178,7 @@ class Inputs:
         return tensor.fresh(shape=Seq(tensor.rank, t.pick(t.equal(INDEX, 0), count, tensor.shape.item)))
 
     def in_state(self, name: str, left: Any, right: Any) -> None:
-        self.m.states[name] = t.equal(left, right)
+        self.m.states[name] = sequences.equal(left, right) if isinstance(left, Seq) else t.equal(left, right)
 
     def record(self, name: str, **fields: Any) -> Any:
         record = Opaque(name, kind="other")

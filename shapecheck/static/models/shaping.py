@@ -113,7 +113,7 @@ def unflatten(m: Machine, x: Tensor, dim: Any, sizes: Any) -> Tensor:
 
 @operation("permute")
 def permute(m: Machine, x: Tensor, *order: Any, dims: Any = None) -> Tensor:
-    given = m.items(dims or order[0]) if dims or (order and isinstance(order[0], tuple | Box)) else order
+    given = m.items(dims or order[0]) if dims or (order and len(order) == 1 and not t.is_int(order[0])) else order
     text = "{dims} does not name each axis of {input} once"
     m.check(t.equal(x.rank, len(given)), rules.AXIS, text, input=x, dims=given)
     x = x if isinstance(x.shape, tuple) else x.view(shape=tuple(map(x.size, range(len(given)))))

@@ -42,3 +42,11 @@ def frames(frame, tree):
 def arrays(x: torch.Tensor):
     torch.zeros(1)
     return x.sum()[0]  # error: axis-out-of-range
+
+
+def one_or_several(axes, sizes, index):
+    x = torch.zeros(2, 3, 4)
+    x.permute(axes)[0, 0, 0], np.zeros((2, 3)).transpose(axes), x.sum(axes) + torch.zeros(5), x.mean(dim=axes).view(4)
+    x.amax(axes).permute(0), x[None, None].squeeze(axes).permute(2, 1, 0), np.expand_dims(np.zeros(2), axes)[0, 0, 0]
+    x[index][0, 0, 0], x[:, index][0, 0, 0], x.split(sizes)[0].view(5), x.repeat(sizes), x.expand(sizes), x.flip(axes)
+    return x.permute([1, 0])  # error: axis-out-of-range

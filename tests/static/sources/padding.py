@@ -103,3 +103,13 @@ def copes_with_no_offsets(q, k, v, offsets):
     flat = offsets.view(-1).tolist()
     ends = flat[1:] if flat else flat
     return fused(**packed(q, k, v, ends, ends))
+
+
+class NothingCached(Base):
+    def forward(self, layer, query, key, value, kv_cache, attn_metadata):
+        n, ends = attn_metadata.real, attn_metadata.ends
+        key_ends = torch.tensor(attn_metadata.totals).cumsum(0).tolist()
+        if attn_metadata.phase == self.states.PrefillNoCache:
+            fused(**packed(query[:n], key[:n], value[:n], ends, key_ends))
+        else:
+            fused(**packed(query[:n], key[:n], value[:n], ends, key_ends))  # error: kv-length-mismatch
