@@ -33,6 +33,13 @@ class Unmodelled(Exception):
     """A model does not cover this use, so the result is opaque."""
 
 
+def identity(value: Opaque) -> Int:
+    """What a test of a value compares. The same call is taken to give the same answer to it."""
+    call = value.children.get("call")
+    found: Int = value.number if call is None else t.memo(("result", call), lambda: value.number)
+    return found
+
+
 class Machine(State):
     """While `silent`, nothing is recorded. While `strict`, every torch operation counts as a check.
 
@@ -259,7 +266,7 @@ class Machine(State):
     def is_none(self, value: Any) -> Bool:
         def test(option: Any) -> Bool:
             if isinstance(option, Opaque) and not option.never_none:
-                return t.equal(option.number, t.code_of(None))
+                return t.equal(identity(option), t.code_of(None))
             return option is None
 
         found: Bool = self.pure(value, test)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from shapecheck.static.interpreter.definitions import Class, Function, Module
-from shapecheck.static.interpreter.machine import Machine, Unmodelled
+from shapecheck.static.interpreter.machine import Machine, Unmodelled, identity
 from shapecheck.static.interpreter.state import Dead
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
@@ -225,7 +225,7 @@ def _equal(m: Machine, a: Any, b: Any) -> Bool:
         return bool(a == b)
     for side, other in ((a, b), (b, a)):
         if isinstance(side, Opaque) and "call" in side.children and is_constant(other) and not isinstance(other, int):
-            return t.equal(t.memo(("result", side.children["call"]), lambda side=side: side.number), _code(m, other))  # type: ignore[misc]
+            return t.equal(identity(side), _code(m, other))
         if isinstance(side, Opaque) and isinstance(other, str) and other not in side.children.get("options", [other]):
             return False
     same = t.equal(_code(m, a), _code(m, b))
