@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 test: lint unit
 
 unit: .venv/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check .

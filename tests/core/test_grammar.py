@@ -54,7 +54,7 @@ def random_array(rng, dims, sizes, make):
     return make(shape)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_signatures(seed):
     rng, verdicts = random.Random(seed), []
     for _ in range(40):

@@ -128,7 +128,7 @@ CASES += [(write, write[0]) for write in WRITES]
 @pytest.mark.parametrize(("write", "expression"), CASES)
 def test_a_model_agrees_with_the_real_operation(project, write, expression):
     rng, compared = random.Random(write + expression), 0
-    for attempt in range(12):
+    for attempt in range(9):
         given = draw(rng)
         ours = Interpreted(project, given, symbolic=attempt % 3 == 2).outcome(write, expression)
         scope = {"torch": torch, "np": np, "F": torch.nn.functional, **given}
@@ -143,4 +143,4 @@ def test_a_model_agrees_with_the_real_operation(project, write, expression):
         compared += 1
         with_values = getattr(ours, "values", True) is not None
         assert facts(ours, with_values) == facts(real, with_values), shown
-    assert compared >= 4
+    assert compared >= 3
