@@ -26,16 +26,12 @@ def from_fractal(cache: Tensor) -> Tensor:
     return cache.movedim(-2, 1)
 
 
-def _indexable(tensor: Tensor) -> Tensor:
-    """torch cannot index every 8-bit dtype."""
-    return tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor
-
-
 def read(cache: Tensor, table_row: Tensor, length: int, heads: int, start: int = 0) -> Tensor:
     """One request's entries as (tokens, heads, width). No other entry is touched."""
     places = torch.arange(start, start + length)
-    rows = _indexable(cache)[table_row.long()[places // cache.shape[1]], places % cache.shape[1]]
-    rows = rows.view(cache.dtype) if cache.element_size() == 1 else rows
+    at = table_row.long()[places // cache.shape[1]], places % cache.shape[1]
+    # torch cannot index every 8-bit dtype.
+    rows = cache.view(torch.uint8)[at].view(cache.dtype) if cache.element_size() == 1 else cache[at]
     return torch.unflatten(rows.flatten(1), 1, (heads, -1))
 
 
@@ -43,7 +39,7 @@ def write(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
     """Negative slots mark padding, and are skipped."""
     count = min(len(slots), len(rows))
     slots, used = slots[:count].long(), slots[:count] >= 0
-    if cache.element_size() == 1:
-        cache, rows = _indexable(cache), rows.view(torch.uint8)
+    if cache.element_size() == 1:  # As in `read`.
+        cache, rows = cache.view(torch.uint8), rows.view(torch.uint8)
     slots, rows = slots[used], rows[:count][used]
     cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.reshape(len(rows), *cache.shape[2:]).to(cache.dtype)
