@@ -10,7 +10,8 @@ from shapecheck.core.base.findings import Level
 class Rule:
     """A named condition.
 
-    `reason` says what must hold, `hint` how to repair a call, `source` what the rule rests on.
+    `reason` says what must hold, `hint` how to repair a call, `source` what the rule rests on. `messages` are
+    what the real kernel prints when the rule is broken: error codes, and phrases with `...` for the parts that vary.
 
     >>> ROWS = Rule("rows-mismatch", "the offsets cover every row", hint="slice off the padding")
     """
@@ -20,6 +21,7 @@ class Rule:
     level: Level = "error"
     hint: str = ""
     source: str = ""
+    messages: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
