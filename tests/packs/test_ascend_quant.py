@@ -396,3 +396,47 @@ def test_the_number_of_rows_stays_symbolic(npu, name):
         rows = mode.shape_env.create_symintnode(mode.shape_env.create_symbol(5, ConstantSource("rows")), hint=5)
         result = LAYERS[name](References(), torch.empty(rows, 128, dtype=BF16), torch.empty(128, 128, dtype=BF16))
     assert result.shape[0].node.expr.is_symbol
+
+
+@pytest.mark.parametrize("scale_shape", [(2, 1, 128), (1,)])
+def test_decoding_from_an_int8_cache(npu, scale_shape):
+    query, key, value = normal(1, 8, 1, 128), integers(130, 2, 128), integers(130, 2, 128)
+    caches = torch.zeros(2, 3, 2, 4, 128, 32, dtype=torch.int8)
+    npu.npu_scatter_pa_kv_cache(key, value, *caches, torch.arange(128, 258))
+    key_scale, value_scale = (torch.rand(2, *scale_shape) / 100).to(BF16)
+    result, _ = npu.npu_fused_infer_attention_score(
+        query,
+        *caches,
+        key_antiquant_scale=key_scale,
+        value_antiquant_scale=value_scale,
+        block_table=torch.tensor([[1, 2]], dtype=torch.int32),
+        actual_seq_lengths_kv=[130],
+        num_heads=8,
+        num_key_value_heads=2,
+        input_layout="BNSD",
+        scale=0.1,
+        block_size=128,
+        inner_precise=1,
+    )
+    true_key, true_value = key.transpose(0, 1) * key_scale.float(), value.transpose(0, 1) * value_scale.float()
+    expected = F.scaled_dot_product_attention(query[0].float(), true_key, true_value, scale=0.1, enable_gqa=True)
+    close(result[0], expected)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_int4_experts_as_vllm_ascend_runs_them(npu, listed):
+    def prepared(weight, scale):
+        parts = nibbles(weight).view(torch.int32), encoded(scale), 8 * (weight * scale.view(3, 1, -1)).sum(1)
+        return [list(part) if listed else [part] for part in parts]
+
+    x, x_scale, first, second = integers(6, 32), torch.rand(6), integers(3, 32, 64, bits=4), integers(3, 32, 16, bits=4)
+    first_scale, second_scale = torch.rand(3, 64) / 100, torch.rand(3, 1, 16)
+    weight, scale, bias = prepared(first, first_scale)
+    hidden, hidden_scale = torch.ops._C_ascend.grouped_matmul_swiglu_quant_v2(
+        x, weight, scale, x_scale, COUNTS, weight_assist_matrix=bias, group_list_type=1
+    )
+    close(hidden * hidden_scale[:, None], gated(by_row(x * x_scale[:, None], first * first_scale[:, None])))
+    weight, scale, bias = prepared(second, second_scale)
+    given = {"scale": scale, "bias": bias, "per_token_scale": [hidden_scale], "output_dtype": BF16}
+    (result,) = npu.npu_grouped_matmul([hidden], weight, **given, **BY_ROWS)
+    close(result, by_row(hidden * hidden_scale[:, None], second * second_scale))

@@ -122,14 +122,7 @@ def npu_fused_infer_attention_score(
 
 @reference_for(
     NAME,
-    ignored=[
-        "inner_precise",
-        "block_size",
-        "workspace",
-        "antiquant_mode",
-        "key_antiquant_mode",
-        "value_antiquant_mode",
-    ],
+    ignored=["inner_precise", "block_size", "workspace", "antiquant_mode"],
     host=["actual_seq_lengths", "actual_seq_lengths_kv"],
     outputs=["out"],
     overload=["workspace", "out"],
@@ -153,13 +146,22 @@ def compute(
     input_layout: str,
     sparse_mode: int,
     softmax_lse_flag: bool,
+    key_antiquant_scale: Array | None,
+    key_antiquant_offset: Array | None,
+    key_antiquant_mode: int,
+    value_antiquant_scale: Array | None,
+    value_antiquant_offset: Array | None,
+    value_antiquant_mode: int,
     out: Any = None,
 ) -> tuple[Array, Array]:
     tensors = (query, key, value, atten_mask, actual_seq_lengths, actual_seq_lengths_kv, block_table)
     heads, band = (num_heads, num_key_value_heads), (sparse_mode, pre_tokens, next_tokens)
-    return fused_arithmetic.Call(*tensors, *heads, scale, input_layout, query_rope, key_rope, *band).results(
-        softmax_lse_flag, out
+    for_key = fused_arithmetic.Antiquant(key_antiquant_scale, key_antiquant_offset, key_antiquant_mode)
+    for_value = fused_arithmetic.Antiquant(value_antiquant_scale, value_antiquant_offset, value_antiquant_mode)
+    call = fused_arithmetic.Call(
+        *tensors, *heads, scale, input_layout, query_rope, key_rope, *band, None, for_key, for_value
     )
+    return call.results(softmax_lse_flag, out)
 
 
 reference_for(WORKSPACE_QUERY, absent=["workspace", "out"], sizes_only=True)(fused_arithmetic.workspace)

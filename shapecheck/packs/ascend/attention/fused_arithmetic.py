@@ -18,10 +18,30 @@ from shapecheck.packs.ascend.attention.layouts import (
 from shapecheck.packs.common import paging
 from shapecheck.packs.common.attention import Request, Scoring, attend_all
 from shapecheck.packs.common.modelling import not_modelled, warn
-from shapecheck.vocabulary import Array
+from shapecheck.vocabulary import Array, dtype
 
 FUSED = "torch_npu.npu_fused_infer_attention_score"
 _NO_BOUND = 2**31 - 1
+
+
+@dataclasses.dataclass
+class Antiquant:
+    """How an int8 key or value is read. In mode 0 there is one scale for each channel, for each head or for all."""
+
+    scale: Array | None = None
+    offset: Array | None = None
+    mode: int = 0
+
+    def applied(self, entries: Array) -> Array:
+        """`entries` are (tokens, heads, width)."""
+        if self.scale is None:
+            return entries
+        heads, width = entries.shape[1:]
+        if self.mode != 0 or dtype(entries) != "int8" or self.scale.numel() not in (1, heads, heads * width):
+            raise not_modelled("a quantised cache, other than int8 with scales by channel,")
+        rows = min(heads, self.scale.numel())
+        shifted = entries.float() + (0 if self.offset is None else self.offset.reshape(rows, -1))
+        return shifted * self.scale.reshape(rows, -1)
 
 
 @dataclasses.dataclass
@@ -43,12 +63,16 @@ class Call:
     before: int = _NO_BOUND
     after: int = _NO_BOUND
     sinks: Array | None = None
+    key_antiquant: Antiquant = dataclasses.field(default_factory=Antiquant)
+    value_antiquant: Antiquant = dataclasses.field(default_factory=Antiquant)
 
     def __post_init__(self) -> None:
         self.layout = INPUT_LAYOUT[self.input_layout]
         self.is_packed = self.layout in PACKED_LAYOUTS
         self.kv_heads = self.kv_heads or self.heads
-        if not all(part.is_floating_point() and part.element_size() > 1 for part in (self.query, self.key)):
+        is_scaled = self.key_antiquant.scale is not None and self.value_antiquant.scale is not None
+        unscaled = (self.query,) if is_scaled else (self.query, self.key, self.value)
+        if not all(part.is_floating_point() and part.element_size() > 1 for part in unscaled):
             raise not_modelled("quantised attention")
 
     def results(self, with_lse: bool = False, out: Any = None) -> tuple[Array, Array]:
@@ -85,13 +109,15 @@ class Call:
         is_decode = not self.is_packed and tokens == 1 and self.query_rope is None
         mode = None if is_decode else masks.SparseMode(FUSED, self.mode, self.mask, self.before, self.after)
         for at, (rows, keys) in enumerate(self._spans(batch, tokens)):
-            key = _joined([self._entries(part, at, keys) for part in (self.key, self.key_rope) if part is not None])
+            key = self.key_antiquant.applied(self._entries(self.key, at, keys))
+            if self.key_rope is not None:
+                key = _joined([key, self._entries(self.key_rope, at, keys)])
             scoring = Scoring(self.scale, sinks=self.sinks)
             if mode is None:
                 scoring = self._decoding(scoring, at, len(key))
             else:
                 scoring = mode.applied(scoring, rows.stop - rows.start, len(key), _own_mask(at))
-            yield Request(rows, key, self._entries(self.value, at, keys), scoring)
+            yield Request(rows, key, self.value_antiquant.applied(self._entries(self.value, at, keys)), scoring)
 
     def _decoding(self, scoring: Scoring, request: int, keys: int) -> Scoring:
         """With one query row `sparse_mode` has no effect, and the band has one only for a paged BSH call."""

@@ -204,7 +204,7 @@ def npu_fused_infer_attention_score_v2(
 
 @reference_for(
     NAME,
-    ignored=["inner_precise", "block_size", "workspace", "query_quant_mode", "key_quant_mode", "value_quant_mode"],
+    ignored=["inner_precise", "block_size", "workspace", "query_quant_mode"],
     host=["actual_seq_qlen", "actual_seq_kvlen"],
     outputs=["out"],
     overload=["workspace", "out"],
@@ -229,12 +229,20 @@ def compute(
     input_layout: str,
     sparse_mode: int,
     return_softmax_lse: bool,
+    dequant_scale_key: Array | None,
+    dequant_offset_key: Array | None,
+    key_quant_mode: int,
+    dequant_scale_value: Array | None,
+    dequant_offset_value: Array | None,
+    value_quant_mode: int,
     out: Any = None,
 ) -> tuple[Array, Array]:
     tensors = (query, key, value, atten_mask, actual_seq_qlen, actual_seq_kvlen, block_table)
     heads, band = (num_query_heads, num_key_value_heads), (sparse_mode, pre_tokens, next_tokens)
+    for_key = fused_arithmetic.Antiquant(dequant_scale_key, dequant_offset_key, key_quant_mode)
+    for_value = fused_arithmetic.Antiquant(dequant_scale_value, dequant_offset_value, value_quant_mode)
     call = fused_arithmetic.Call(
-        *tensors, *heads, softmax_scale, input_layout, query_rope, key_rope, *band, learnable_sink
+        *tensors, *heads, softmax_scale, input_layout, query_rope, key_rope, *band, learnable_sink, for_key, for_value
     )
     return call.results(return_softmax_lse, out)
 
