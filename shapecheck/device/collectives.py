@@ -4,6 +4,7 @@ gloo would not do: its threads do not survive a fork, and ranks that disagree ma
 """
 
 import functools
+import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from shapecheck.runtime.enforce import enforce
 __tracebackhide__ = True
 
 _BACKEND = "pretend"
+_PASSING_ON = re.compile(r"/distributed/|/typing_extensions\.py$")
 _OURS = (str(Path(__file__).parents[1]), str(Path(torch.__file__).parent))
 _REDUCERS: dict[str, Callable[[Tensor], Tensor]] = {
     "SUM": lambda parts: parts.sum(0),
@@ -63,7 +65,7 @@ def _like(tensor: Tensor, data: bytes) -> Tensor:
 def _text(name: str, tensor: Tensor) -> str:
     frames = (frame for frame, _ in traceback.walk_stack(captured_at.get() or sys._getframe()))
     theirs = (frame for frame in frames if not frame.f_code.co_filename.startswith(_OURS))
-    caller = next((frame for frame in theirs if "/distributed/" not in frame.f_code.co_filename), sys._getframe())
+    caller = next((frame for frame in theirs if not _PASSING_ON.search(frame.f_code.co_filename)), sys._getframe())
     return f"{name} of {str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} at {place_of(caller)}"
 
 

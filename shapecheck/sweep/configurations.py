@@ -16,10 +16,10 @@ ADAPTER_RANKS = {"lora": 16, "lora128": 128}
 WINDOW = 24
 CASCADE_PREFIX, CASCADE_REQUESTS = 256, 9  # Below these vLLM does not cascade.
 LONG = 1100  # Engines and kernels change their ways above 512 and 1,024 tokens in a step.
-OF_WEIGHTS = re.compile(r"w\da\d|mxfp|lora")
+OF_WEIGHTS = re.compile(r"w\da\d|mxfp|lora|flatquant|nz")
 _COSTLY = re.compile(r"[tpd]p\d|qwen|moe|mla|sparse|hybrid.*|sinks")
 # float16 allows a closer comparison, but some kernels do not take it.
-_NEEDS_BFLOAT16 = re.compile(r"bf16|fp8|w\da\d|mxfp|mla|sparse|hybrid|sinks|compressed")
+_NEEDS_BFLOAT16 = re.compile(r"bf16|fp8|c8|w\da\d|mxfp|flatquant|mla|sparse|hybrid|sinks|compressed")
 
 
 def traits_of(features: Features, known: Collection[str]) -> set[str]:

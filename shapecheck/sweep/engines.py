@@ -69,6 +69,8 @@ class Server(abc.ABC):
     log-probabilities of some tokens at each new position. `attention` and `drafter` are the functions at which wrong
     tokens and wrong drafts are reported.
 
+    `scores` has the same for each position but the first of a prompt, where a request asks for `prompt_logprobs`.
+
     If the engine tells them, `routes` has each request's experts by token and layer, and `loads` the tokens that each
     expert of each layer had in the first so many steps.
 
@@ -84,6 +86,7 @@ class Server(abc.ABC):
         self.reached = Counter[str]()
         self.routes: dict[int, Any] = {}
         self.loads: dict[int, Any] = {}
+        self.scores: dict[int, list[dict[int, float]]] = {}
         self.finished: dict[int, list[tuple[int, dict[int, float]]]] = {}
 
     @abc.abstractmethod
@@ -110,6 +113,7 @@ class Engine(abc.ABC):
     stand_ins: ClassVar[tuple[str, ...]]
     block_size: ClassVar[int]
     waived_at_start: ClassVar[tuple[str, ...]] = ()
+    samplers: ClassVar[tuple[str, ...]] = ()  # The features with which it samples in another way.
 
     def __init__(self) -> None:
         ENGINES[self.name] = self

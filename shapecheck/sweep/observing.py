@@ -156,7 +156,7 @@ def _worded(error: BaseException) -> str:
 def _lack_behind(error: BaseException | None) -> BaseException | None:
     """An engine may have raised an error of its own for it. Dynamo names our files where it cannot trace them."""
     while error and not (isinstance(error, ContractError) or _LACKING.search(str(error))):
-        if type(error).__module__.endswith("dynamo.exc") and _OURS in str(error):
+        if type(error).__module__ == "torch._dynamo.exc" and _OURS in str(error):
             break
         error = error.__cause__
     return error
@@ -191,8 +191,9 @@ def reached(server: Server, requests: Sequence[Request], limits: Limits) -> set[
     for step in server.steps:
         prefills = {n for n, (start, _) in step.scheduled.items() if start < requests[n].prompt}
         ends = {n: start + count for n, (start, count) in step.scheduled.items()}
+        sizes = [count for _, count in step.scheduled.values()]
         facts = {
-            "full batch": len(step.scheduled) == limits.requests,
+            "full batch": len(step.scheduled) == limits.requests or sum(sizes) == limits.budget,
             "prefill beside decodes": 0 < len(prefills) < len(step.scheduled),
             "chunk": any(end < requests[n].prompt for n, end in ends.items()),
             "cache hit": any(start for n, (start, _) in step.scheduled.items() if n not in begun),

@@ -8,7 +8,7 @@ import torch
 
 from shapecheck.sweep.engines import Limits, Server, Step
 from shapecheck.sweep.models import Model
-from shapecheck.sweep.schedules import Request
+from shapecheck.sweep.schedules import PENALTIES, Request
 
 
 class Wrong(NamedTuple):
@@ -54,14 +54,19 @@ class Oracle:
             if len(made) != request.new:
                 yield number, request.prompt + len(made), f"{len(made)} tokens came back for {request.new}"
                 continue
-            rows = self.plain[number].logits[0, request.prompt - 1 :].log_softmax(-1)
-            for place, ((token, given), row) in enumerate(zip(made, rows, strict=False), request.prompt):
+            text, rows = self.texts[number], self.plain[number].logits[0]
+            scores = self.server.scores.get(number, [])
+            if len(scores) != (request.prompt - 1) * request.scored:
+                yield number, 1, f"{len(scores)} scores came back for a prompt of {request.prompt}"
+            for place, given in enumerate([*scores, *(given for _, given in made)], request.prompt - len(scores)):
+                token, row = text[place], rows[place - 1].log_softmax(-1)
                 error = torch.tensor([value - float(row[each]) for each, value in given.items()] or [0.0]).abs().max()
                 self.worst = max(self.worst, float(error))
+                row = _penalised(rows[place - 1], text[:place], request.prompt) if request.penalised else row
                 allowed = row.topk(request.sampling().get("top_k", len(row) if request.sampled else 1))
                 if not error <= self.tolerance:
                     yield number, place, f"a log-probability is {error:.3g} from that of transformers"
-                elif row[token] < allowed.values[-1] - 2 * self.tolerance:
+                elif place >= request.prompt and row[token] < allowed.values[-1] - 2 * self.tolerance:
                     yield number, place, f"the token is {token}, where transformers allows {allowed.indices.tolist()}"
 
     def _first_difference(self, last: int) -> str:
@@ -139,6 +144,12 @@ class Oracle:
                 where = f"after {count} steps"
                 return Wrong("experts", where, f"{where} their loads are {loads}, but they have had {least.tolist()}")
         return None
+
+
+def _penalised(logits: torch.Tensor, known: list[int], prompt: int) -> torch.Tensor:
+    seen, made = (torch.tensor(part).long().bincount(minlength=len(logits)) for part in (known, known[prompt:]))
+    logits = logits / torch.where(seen > 0, PENALTIES["repetition_penalty"] ** logits.sign(), 1)
+    return logits - PENALTIES["frequency_penalty"] * made - PENALTIES["presence_penalty"] * (made > 0)
 
 
 NGRAM = 3

@@ -64,8 +64,7 @@ class Ranks:
         if outcome.verdict == "pass" and schedule.aim and schedule.aim not in outcome.reached:
             outcome.lacking = f"the schedule did not reach its aim: {schedule.aim}"
         outcome.add(self._at_start.failures)
-        for name, lines in self._at_start.lines.items():
-            outcome.lines.setdefault(name, set()).update(lines)
+        outcome.add_lines(self._at_start.lines)
         return outcome
 
     def shrunk(self, schedule: Schedule, failure: Failure) -> tuple[Schedule, Failure]:
@@ -119,8 +118,7 @@ def _merged(outcomes: Sequence[Outcome], seconds: float) -> Outcome:
         whole.is_cut_short |= each.is_cut_short
         whole.reached |= each.reached
         whole.counts += each.counts
-        for name, lines in each.lines.items():
-            whole.lines.setdefault(name, set()).update(lines)
+        whole.add_lines(each.lines)
     if whole.lacking or any(failure.finding.rule != COLLECTIVE.name for failure in whole.errors):
         whole.failures = [failure for failure in whole.failures if failure.finding.rule != COLLECTIVE.name]
     return whole

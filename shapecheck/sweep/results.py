@@ -76,6 +76,10 @@ class Outcome:
             if failure.cause not in [known.cause for known in self.failures]:
                 self.failures.append(failure)
 
+    def add_lines(self, lines: Lines) -> None:
+        for name, numbers in lines.items():
+            self.lines.setdefault(name, set()).update(numbers)
+
     @property
     def errors(self) -> list[Failure]:
         return [failure for failure in self.failures if failure.finding.level == "error"]

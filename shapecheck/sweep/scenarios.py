@@ -29,16 +29,16 @@ def fixed(engine: Engine, source: Path) -> list[Scenario]:
         for unordered in configurations.pairwise(family, engine.allows):
             features = tuple(sorted(unordered, key=order.index))
             own = schedules.fixed(features, limits_of(features, engine.block_size))
-            found += [Scenario(features, each) for each in own if at == 0 or _is_worth(each.name, features)]
+            found += [Scenario(features, each) for each in own if at == 0 or _is_worth(each.name, features, engine)]
     return list(dict.fromkeys(found))
 
 
-def _is_worth(schedule: str, features: Features) -> bool:
+def _is_worth(schedule: str, features: Features, engine: Engine) -> bool:
     """Beyond the first family, where each costs more. Weights and adapters do not care how long a request is."""
     if any(map(configurations.OF_WEIGHTS.match, features)):
         return schedule in ("between-sizes", "joining")
-    if schedule in ("sampled", "drafts"):
-        return not {*features}.isdisjoint([*configurations.LOOKUPS, "reduce-sample", "dflash", "v2"])
+    if schedule in ("sampled", "penalties", "drafts"):
+        return not {*features}.isdisjoint(engine.samplers)
     return schedule not in ("block-edges", "random-0")
 
 

@@ -12,12 +12,19 @@ from shapecheck.sweep.engines import Limits
 
 VOCABULARY = 64
 TOP_K = 5
-_SPELLING = re.compile(r"at(\d+)-in([1-9]\d*)-out([1-9]\d*)(?:-text(\d+))?(?:-shared(\d+))?(-repeats)?(-sampled)?")
+PENALTIES = {"repetition_penalty": 2.0, "frequency_penalty": 1.5, "presence_penalty": 1.0}
+_FLAGS = ("repeats", "sampled", "penalised", "scored")
+_SPELLING = re.compile(
+    r"at(\d+)-in([1-9]\d*)-out([1-9]\d*)(?:-text(\d+))?(?:-shared(\d+))?" + "".join(f"(-{flag})?" for flag in _FLAGS)
+)
 
 
 @dataclass(frozen=True)
 class Request:
-    """It arrives at step `at`. `text` seeds its prompt, whose first `shared` tokens are the same in all requests."""
+    """It arrives at step `at`. `text` seeds its prompt, whose first `shared` tokens are the same in all requests.
+
+    One that is `scored` asks for the log-probabilities of its prompt too.
+    """
 
     at: int
     prompt: int
@@ -26,6 +33,8 @@ class Request:
     shared: int = 0
     repeats: bool = False
     sampled: bool = False
+    penalised: bool = False
+    scored: bool = False
 
     def tokens(self) -> list[int]:
         common, own = (random.Random(seed).choices(range(VOCABULARY), k=self.prompt) for seed in ("shared", self.text))
@@ -45,11 +54,12 @@ class Request:
 
     def sampling(self) -> dict[str, Any]:
         narrowed = {"top_k": TOP_K, "top_p": 0.9} if self.text % 2 else {}
-        return {"temperature": 0.8, "seed": self.text, **narrowed} if self.sampled else {}
+        drawn = {"temperature": 0.8, "seed": self.text, **narrowed} if self.sampled else {}
+        return drawn | (PENALTIES if self.penalised else {}) | ({"prompt_logprobs": 1} if self.scored else {})
 
     def __str__(self) -> str:
         parts = [f"at{self.at}-in{self.prompt}-out{self.new}", f"text{self.text}" * bool(self.text)]
-        parts += [f"shared{self.shared}" * bool(self.shared), "repeats" * self.repeats, "sampled" * self.sampled]
+        parts += [f"shared{self.shared}" * bool(self.shared), *(flag * getattr(self, flag) for flag in _FLAGS)]
         return "-".join(filter(None, parts))
 
 
@@ -79,7 +89,7 @@ def parse(name: str, limits: Limits) -> Schedule | None:
         if match is None or int(match[2]) + int(match[3]) > limits.length:
             return None
         at, prompt, new, text, shared = (int(number or 0) for number in match.groups()[:5])
-        requests.append(Request(at, prompt, new, text, shared, bool(match[6]), bool(match[7])))
+        requests.append(Request(at, prompt, new, text, shared, *map(bool, match.groups()[5:])))
     return spelt_out(requests)
 
 
@@ -97,7 +107,7 @@ def fixed(features: Collection[str], limits: Limits) -> Iterator[Schedule]:
     has_no_graph = "eager" in features or {"ngram", "decode-graph"} <= {*features}  # That needs a match for each.
     yield _numbered("between-sizes", None if has_no_graph else "replay", *alone, *batch)
     full = [Request(0, 3 + at % 3, 3 + 2 * (at % 4)) for at in range(most + 1)]
-    yield _numbered("full-batch", None if "tight" in features else "full batch", *full)
+    yield _numbered("full-batch", "full batch", *full)
     joining = [Request(at, prompt, 9 - at) for at, prompt in enumerate([4, 1, 2, 9])]
     yield _numbered("joining", "prefill beside decodes", *joining)
     edges = [Request(0, block - 2, 5), Request(1, block + ("async" in features), 3)]
@@ -105,6 +115,8 @@ def fixed(features: Collection[str], limits: Limits) -> Iterator[Schedule]:
     yield _numbered("max-length", "maximum length", Request(0, length - 6, 6), Request(0, 4, 8))
     drawn = [Request(at // 2, 3 + 2 * at, 5, sampled=at != 2) for at in range(4)]
     yield _numbered("sampled", None, *drawn)
+    long = Request(1, min(limits.budget + 2, length - 8), 2, scored=True)
+    yield _numbered("penalties", None, Request(0, 3, 2), Request(0, 9, 7, penalised=True), long)
     if "chunked" in features:
         decodes = [Request(0, 2, 7)] * (most - 1)
         yield _numbered(
@@ -165,7 +177,7 @@ def smaller(requests: tuple[Request, ...]) -> Iterator[tuple[Request, ...]]:
     if first := min(request.at for request in requests):
         yield tuple(dataclasses.replace(request, at=request.at - first) for request in requests)
     for at, request in enumerate(requests):
-        changes: list[dict[str, Any]] = [{"sampled": False}, {"shared": 0}, {"at": 0}]
+        changes: list[dict[str, Any]] = [*({flag: False} for flag in _FLAGS[1:]), {"shared": 0}, {"at": 0}]
         for name in ("new", "prompt"):
             value = getattr(request, name)
             changes += [{name: less} for less in dict.fromkeys([1, value // 2, value - 1]) if less >= 1]

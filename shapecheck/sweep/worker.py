@@ -44,7 +44,7 @@ class Worker:
     def __init__(
         self, engine: Engine, folders: Mapping[str, Path], features: Features, model: Model, rank: int, traces: bool
     ) -> None:
-        self._features, self._model, self._limits = features, model, limits_of(features, engine.block_size)
+        self._model, self._limits = model, limits_of(features, engine.block_size)
         self._replica, place = divmod(rank, self._limits.ranks // self._limits.data)
         self._has_output = place == (self._limits.pipeline - 1) * self._limits.tensor
         self._observer = Observer(folders)

@@ -26,7 +26,7 @@ class Model:
         self.files, self._folder = dict[str, Path](), folder
         self.tolerance = 1.5 if "fp8" in features else 0.04 if dtype_of(features) == "float16" else 0.15
         self.target = targets.make(features)
-        self.has_plain_caches = not {"fp8", "mla", "sparse", "compressed", "hybrid", "hybrid-dense"} & {*features}
+        self.has_plain_caches = not {"fp8", "c8", "mla", "sparse", "compressed", "hybrid", "hybrid-dense"} & {*features}
         scheme = next((quantising.SCHEMES[name] for name in features if name in quantising.SCHEMES), None)
         for name, each in self.target.named_parameters():
             each *= scheme.gain if scheme and "down_proj" in name else 1
@@ -42,8 +42,11 @@ class Model:
             self.files["drafter"] = self._save("drafter", self.drafter.config, self.drafter.weights)
         config, weights = targets.with_vision(config, weights) if "hybrid-dense" in features else (config, weights)
         weights, description = quantising.quantised(weights, scheme) if scheme else (weights, {})
-        self.files["model"] = self._save("model", config, weights)
-        if description:
+        is_within = "quant_method" in description
+        self.files["model"] = self._save(
+            "model", config | {"quantization_config": description} if is_within else config, weights
+        )
+        if description and not is_within:
             (folder / "model" / "quant_model_description.json").write_text(json.dumps(description), encoding="ascii")
         rank = next((ADAPTER_RANKS[name] for name in features if name in ADAPTER_RANKS), 0)
         self._adapted = self._adapt(rank) if rank else self.target

@@ -1,4 +1,4 @@
-"""Quantised checkpoints, in the format of msModelSlim. The plain model gets the same weights, dequantised."""
+"""Quantised checkpoints, as msModelSlim or llm-compressor writes them. The plain model gets them dequantised."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -49,10 +49,45 @@ def _microscaled(weight: Tensor, bits: int) -> Quantised:
     return values.float() * scale, {"weight": codes, "weight_scale": (powers + 127).byte()}
 
 
+def _int4(weight: Tensor) -> Quantised:
+    return _per_channel(weight, torch.int8, 7)
+
+
+def _int4_unshifted(weight: Tensor) -> Quantised:
+    plain, parts = _int4(weight)
+    return plain, {name: parts[name] for name in ("weight", "weight_scale")}
+
+
+def _int4_grouped(weight: Tensor) -> Quantised:
+    """Eight codes share an int32, each with 8 added."""
+    plain, parts = _int4(weight.reshape(-1, _GROUP))
+    packed = ((parts["weight"].long().view(len(weight), -1, 8) + 8) << torch.arange(0, 32, 4)).sum(-1).int()
+    scale = parts["weight_scale"].view(len(weight), -1)
+    return plain.view_as(weight), {
+        "weight_packed": packed,
+        "weight_scale": scale,
+        "weight_shape": torch.tensor(weight.shape),
+    }
+
+
+def _flattened(weight: Tensor) -> Quantised:
+    """FlatQuant multiplies each row of 64 activations, as a square, by a matrix from each side. These reverse it."""
+    plain, parts = _int4(weight)
+    turns = {f"{side}_trans": torch.eye(8).flip(0) for side in ("left", "right")}
+    return plain, parts | turns | {"weight": parts["weight"].flip(-1), "clip_ratio": torch.ones(1)}
+
+
+def _cached(weight: Tensor) -> Quantised:
+    """A scale for each channel of an 8-bit cache, beside the projection that fills it."""
+    scale = (2 + torch.arange(len(weight)) % 2) / 32
+    return weight, {"kv_cache_scale": scale, "kv_cache_offset": torch.zeros_like(scale)}
+
+
 class Scheme(NamedTuple):
     """`tolerance` is for a log-probability: the plain model does not round its activations.
 
     So that this hides no wrong key, the coarser schemes leave attention alone, and their MLPs have a small `gain`.
+    llm-compressor's have a `group`, which is their entry in its configuration.
     """
 
     name: str
@@ -60,14 +95,25 @@ class Scheme(NamedTuple):
     tolerance: float
     layers: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
     gain: float = 1
+    group: dict[str, Any] | None = None
 
 
 _ALL = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+_W4A8 = {
+    "format": "int-quantized",
+    "weights": {"num_bits": 4, "strategy": "channel"},
+    "input_activations": {"num_bits": 8, "strategy": "token", "dynamic": True},
+}
+_W4A16 = {"format": "pack-quantized", "weights": {"num_bits": 4, "strategy": "group", "group_size": _GROUP}}
 SCHEMES = {
     "w8a8": Scheme("W8A8", _static, 0.3, _ALL[:-1]),
     "w8a8-dynamic": Scheme("W8A8_DYNAMIC", _int8, 0.3, _ALL),
     "w8a16": Scheme("W8A16", _int8, 0.3, _ALL),
-    "w4a4": Scheme("W4A4_DYNAMIC", lambda weight: _per_channel(weight, torch.int8, 7), 0.25, gain=1 / 8),
+    "w4a4": Scheme("W4A4_DYNAMIC", _int4, 0.25, gain=1 / 8),
+    "flatquant": Scheme("W4A4_FLATQUANT_DYNAMIC", _flattened, 0.25, gain=1 / 8),
+    "w4a8": Scheme("W4A8", _int4_unshifted, 0.3, group=_W4A8),
+    "w4a16": Scheme("W4A16", _int4_grouped, 0.3, group=_W4A16),
+    "c8": Scheme("FLOAT", _cached, 0.4, ("k_proj", "v_proj")),
     "w8a8-fp8": Scheme("W8A8FP8_DYNAMIC", lambda weight: _per_channel(weight, torch.float8_e4m3fn, 448), 0.4),
     "mxfp8": Scheme("W8A8_MXFP8", lambda weight: _microscaled(weight, 8), 0.4),
     "mxfp4": Scheme("W4A4_MXFP4", lambda weight: _microscaled(weight, 4), 0.25, gain=1 / 8),
@@ -84,10 +130,19 @@ def round_weights(model: Any, scheme: Scheme) -> None:
 
 def quantised(weights: dict[str, Tensor], scheme: Scheme) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The checkpoint, and its description."""
-    checkpoint, kinds = dict(weights), dict.fromkeys(weights, "FLOAT")
+    checkpoint, kinds, plain = dict(weights), dict.fromkeys(weights, "FLOAT"), []
     for name, weight in weights.items():
         if (layer := name.removesuffix(".weight")).endswith(scheme.layers):
             parts = scheme.quantise(weight)[1]
+            if "weight_packed" in parts:
+                del checkpoint[name]
             checkpoint |= {f"{layer}.{part}": value for part, value in parts.items()}
             kinds |= {f"{layer}.{part}": scheme.name for part in parts}
+        else:
+            plain.append(layer)
+    if scheme.group:
+        groups = {"group_0": {"targets": ["Linear"], **scheme.group}}
+        whole = {"quant_method": "compressed-tensors", "format": scheme.group["format"], "config_groups": groups}
+        return checkpoint, whole | {"ignore": plain}
+    kinds |= {"kv_cache_type": "C8"} if scheme.quantise is _cached else {}
     return checkpoint, kinds | {"version": "1.0.0", "group_size": _GROUP, "model_quant_type": scheme.name}

@@ -63,6 +63,7 @@ _SECTIONS = {
     "mrope_section": [11, 11, 10],
     "mrope_interleaved": True,
 }
+_YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 1024, "beta_fast": 32, "beta_slow": 1}
 # In the form of DeepSeek-V4's own file, which transformers rewrites and engines read. The kernels fix most of these.
 _COMPRESSED: dict[str, Any] = {
     **_ROUTED,
@@ -79,13 +80,7 @@ _COMPRESSED: dict[str, Any] = {
     "o_lora_rank": 64,
     "n_routed_experts": EXPERTS,
     "num_nextn_predict_layers": 0,
-    "rope_parameters": {
-        "rope_type": "yarn",
-        "factor": 2.0,
-        "original_max_position_embeddings": 1024,
-        "beta_fast": 32,
-        "beta_slow": 1,
-    },
+    "rope_parameters": _YARN,
 }
 _ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "window": ("Mistral", {"sliding_window": WINDOW}),
@@ -103,6 +98,8 @@ _CHANGES: dict[str, dict[str, Any]] = {
     "odd-width": {"intermediate_size": 272},  # Eight and a half groups of 32.
     "wide": {"hidden_size": 1024},  # The least that some kernels take.
     "head128": {"head_dim": 128},
+    "six-heads": {"num_attention_heads": 6, "num_key_value_heads": 6, "hidden_size": 96},  # No power of two.
+    "yarn": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
 }
 
 

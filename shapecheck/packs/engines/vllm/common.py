@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from shapecheck import ContractError
 from shapecheck.packs.engines.vllm import executor
@@ -23,18 +23,19 @@ GRAPH_MODES = {
 }
 _METHODS = ("ngram", "ngram-gpu", "eagle", "eagle3", "mtp", "draft-model", "dflash", "medusa")
 _MODELS = "|window|qwen|moe|mla|sparse|compressed|hybrid|hybrid-dense|sinks"
-_FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-width |wide |head128 |bf16|fp16
-|lora|lora128 |drafts1|drafts5 |eager-drafter |tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes"""
+_FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-width |wide |head128 |six-heads |yarn |bf16|fp16 |block32|block256
+|lora|lora128 |drafts1|drafts5 |eager-drafter |unpadded |tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes"""
 # Each feature, and others of which it needs one.
 _NEEDS = {
     "mtp": "mla sparse hybrid hybrid-dense",
     "dflash": "qwen",
+    "six-heads": "mla",
     "tight": "chunked",
     "dcp": "tp2 tp4",
     "interleave": "dcp",
     "compressed": "tp2 tp4",  # On one rank the scheduler's block size overwrites the model's.
     "ep": "tp2 tp4 dp2",
-    **dict.fromkeys(["drafts1", "drafts5", "eager-drafter"], " ".join(_METHODS)),
+    **dict.fromkeys(["drafts1", "drafts5", "eager-drafter", "unpadded"], " ".join(_METHODS)),
 }
 _ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
@@ -81,10 +82,12 @@ class Vllm(Engine):
     server = VllmServer
     # A warm-up writes all its tokens to block 0, which nothing reads.
     waived_at_start = ("cache-write-slot-twice", "slot-written-twice")
+    samplers: ClassVar[tuple[str, ...]] = ("ngram", "ngram-gpu", "dflash", "v2")
+    runner_files: ClassVar[Mapping[str, str]]
 
     def runners(self, source: Path) -> Sequence[str]:
         """The features that choose a model runner. The first needs no name."""
-        return [""]
+        return [name for name, file in self.runner_files.items() if (source / file).exists()] or [""]
 
     def factors(self, source: Path) -> list[Sequence[str]]:
         return [("eager", *GRAPH_MODES), ("", *_METHODS), self.runners(source), *choices(_FACTORS)]
@@ -158,6 +161,7 @@ class Vllm(Engine):
             own: dict[str, Any] = {"prompt_lookup_min": 1, "prompt_lookup_max": 3} if "ngram" in method else {}
             own |= {"model": str(files["drafter"])} if "drafter" in files else {}
             own |= {"enforce_eager": True} if "eager-drafter" in features else {}
+            own |= {"disable_padded_drafter_batch": True} if "unpadded" in features else {}
             options["speculative_config"] = {"method": method, "num_speculative_tokens": limits.drafts, **own}
         options |= {"language_model_only": True} if "hybrid-dense" in features else {}
         if "adapter" in files:

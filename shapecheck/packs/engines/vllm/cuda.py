@@ -5,7 +5,7 @@ import sys
 import types
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from shapecheck.extend import Package, Patches
 from shapecheck.packs.engines.vllm import exceptions
@@ -30,7 +30,7 @@ _ENVIRONMENT = {
 }
 # For the first model runner and for the last. Only a query above 512 tokens takes latent attention's prefill kernels.
 _FAMILIES = (
-    "eager+chunked+tp2|piecewise+chunked+moe|eager+long+mla+fp16+prefix",
+    "eager+chunked+tp2+block32|piecewise+chunked+moe|eager+long+mla+fp16+prefix",
     "decode-graph+chunked+async+pp2|decode-graph+chunked+moe+tp2+ep|decode-graph+chunked+mla+mtp",
 )
 
@@ -86,10 +86,7 @@ class Cuda(Vllm):
     name, packages, block_size = "vllm-cuda", ("vllm",), 16
     stand_ins = ("pretend_cuda", "triton", "torchvision", "vllm.vllm_flash_attn", "vllm._C_stable_libtorch")
     modules = ("vllm.v1.worker.gpu_worker", "vllm.v1.attention.backends.flash_attn")
-
-    def runners(self, source: Path) -> Sequence[str]:
-        files = {"": "gpu_model_runner.py", "v2": "gpu/model_runner.py"}
-        return [name for name, file in files.items() if (source / "vllm/v1/worker" / file).exists()] or [""]
+    runner_files: ClassVar = {"": "vllm/v1/worker/gpu_model_runner.py", "v2": "vllm/v1/worker/gpu/model_runner.py"}
 
     def factors(self, source: Path) -> list[Sequence[str]]:
         backend = source / "vllm/v1/attention/backends/flash_attn.py"

@@ -92,7 +92,8 @@ class VllmServer(Server):
         for output in self._engine.step():
             if output.finished:
                 made = output.outputs[0]
-                given = [{token: entry.logprob for token, entry in row.items()} for row in made.logprobs or ()]
+                given = _numbers(made.logprobs or [])
+                self.scores[int(output.request_id)] = _numbers((output.prompt_logprobs or [])[1:])
                 given += [{}] * (len(made.token_ids) - len(given))
                 if (routes := getattr(made, "routed_experts", None)) is not None:
                     self.routes[int(output.request_id)] = routes
@@ -100,6 +101,10 @@ class VllmServer(Server):
 
     def is_busy(self) -> bool:
         return bool(self._engine.has_unfinished_requests())
+
+
+def _numbers(rows: Any) -> list[dict[int, float]]:
+    return [{token: entry.logprob for token, entry in row.items()} for row in rows]
 
 
 def _tensors(cache: Any) -> list[Any]:
