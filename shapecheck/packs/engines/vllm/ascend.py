@@ -150,7 +150,7 @@ class Ascend(Vllm):
             pretend_installed("vllm_ascend", "0.dev0", _entry_points(source), scratch)
 
     def allows(self, features: Collection[str]) -> bool:
-        """The second runner has other settings for balancing experts. Chunks and the prefix cache force blocks of 128."""
+        """The second runner has other settings for balancing experts. Chunks and prefixes force blocks of 128."""
         if "block256" in features and not {"chunked", "prefix"}.isdisjoint(features):
             return False
         is_balanced = not {"eplb", "expert-map", "shifted-map"}.isdisjoint(features)

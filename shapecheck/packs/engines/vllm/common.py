@@ -23,8 +23,9 @@ GRAPH_MODES = {
 }
 _METHODS = ("ngram", "ngram-gpu", "eagle", "eagle3", "mtp", "draft-model", "dflash", "medusa")
 _MODELS = "|window|qwen|moe|mla|sparse|compressed|hybrid|hybrid-dense|sinks"
-_FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-width |wide |head128 |six-heads |yarn |bf16|fp16 |block32|block256
-|lora|lora128 |drafts1|drafts5 |eager-drafter |unpadded |tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes"""
+_FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-width |wide |head128
+|six-heads |yarn |bf16|fp16 |block32|block256 |lora|lora128 |drafts1|drafts5 |eager-drafter |unpadded
+|tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes"""
 # Each feature, and others of which it needs one.
 _NEEDS = {
     "mtp": "mla sparse hybrid hybrid-dense",
