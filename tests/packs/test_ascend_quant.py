@@ -241,6 +241,7 @@ def test_products_of_blocks(npu):
     close(npu.npu_grouped_matmul([rows], [weight], **given, **BY_ROWS)[0], by_row(x, true), 0.05)
 
 
+@pytest.mark.filterwarnings("ignore:.*int4-groups-not-for-nz")
 @pytest.mark.parametrize("group_size", [0, 32])
 def test_weight_only_product(npu, group_size):
     x, weight, bias = normal(4, 80), integers(80, 16, bits=4), torch.randn(16)
@@ -440,3 +441,24 @@ def test_int4_experts_as_vllm_ascend_runs_them(npu, listed):
     given = {"scale": scale, "bias": bias, "per_token_scale": [hidden_scale], "output_dtype": BF16}
     (result,) = npu.npu_grouped_matmul([hidden], weight, **given, **BY_ROWS)
     close(result, by_row(hidden * hidden_scale[:, None], second * second_scale))
+
+
+@pytest.mark.parametrize(
+    ("options", "gate", "up"),
+    [
+        ({"activate_left": True}, slice(64), slice(64, None)),
+        ({}, slice(64, None), slice(64)),
+        ({"swiglu_mode": 1, "glu_alpha": 1.0, "glu_bias": 0.0}, slice(0, None, 2), slice(1, None, 2)),
+    ],
+)
+def test_which_half_torch_npu_activates(npu, options, gate, up):
+    x = normal(4, 128)
+    values, scale = npu.npu_dequant_swiglu_quant(x, quant_mode=1, **options)
+    close(values * scale[:, None], F.silu(x[:, gate].float()) * x[:, up])
+
+
+def test_gating_by_softmax(npu):
+    logits = torch.tensor([[0.0, 2.0, 1.0], [3.0, 0.0, 1.0]])
+    weights, experts, rows = npu.npu_moe_gating_top_k_softmax(logits, k=2)
+    assert (experts.tolist(), rows.tolist()) == ([[1, 2], [0, 2]], [[0, 2], [1, 3]])
+    close(weights, logits.softmax(1).gather(1, experts.long()))

@@ -59,7 +59,7 @@ MX4 = MX | {"x": [uint8(8, 80)], "weight": [uint8(3, 80, 64, stride=[5120, 1, 80
         (INT8 | {"per_token_scale": [floats(6)]}, "matmul-scale-shape"),
         (INT8 | {"per_token_scale": [t(8)]}, "matmul-quant-dtype"),
         (INT4 | {"antiquant_offset": [t(3, 64)]}, "matmul-scale-shape"),
-        (INT4 | {"antiquant_scale": [t(3, 3, 64)], "antiquant_offset": None}, "matmul-scale-shape"),
+        (INT4 | {"antiquant_scale": [t(3, 3, 64)], "antiquant_offset": [t(3, 3, 64)]}, "matmul-scale-shape"),
         (BLOCKS | {"per_token_scale": [floats(8, 1)]}, "block-scale-shape"),
         (BLOCKS | {"scale": [floats(3, 1, 2)]}, "block-scale-shape"),
         (MX | {"scale": [uint8(3, 2, 64, 2)]}, "mx-scale-shape"),
@@ -73,7 +73,7 @@ def test_grouped(kwargs, rules):
     assert found(call("torch_npu.npu_grouped_matmul", kwargs)) == rules
 
 
-@pytest.mark.parametrize("change", [{"group_type": 2}, {"split_item": 0}, {"group_list": [2, 2, 8]}])
+@pytest.mark.parametrize("change", [{"group_type": 2}, {"group_list": [2, 2, 8]}])
 def test_other_groupings_are_skipped_not_refused(change):
     outcome = judge(call("torch_npu.npu_grouped_matmul", PLAIN | change))
     assert not outcome.findings

@@ -6,6 +6,8 @@ from typing import Any
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import group_lists
+from shapecheck.packs.ascend.attention.checks import CHIP
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.matmul import checks as shared
 from shapecheck.packs.ascend.matmul import groups, operands
 from shapecheck.packs.ascend.matmul.groups import Tensors
@@ -14,7 +16,18 @@ from shapecheck.packs.ascend.quant import formats
 from shapecheck.packs.ascend.quant.checks import UNLISTED, check_chip
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.modelling import not_modelled
-from shapecheck.vocabulary import Array, chip, contiguous, dtype, itemsize, not_covered, on_device, tensor
+from shapecheck.vocabulary import (
+    Array,
+    chip,
+    contiguous,
+    dtype,
+    each_at_least,
+    itemsize,
+    non_decreasing,
+    not_covered,
+    on_device,
+    tensor,
+)
 
 FLOATS = ("float32", *common.HALF)
 
@@ -38,6 +51,47 @@ LONG_LIST = Rule(
     hint="stack the experts into one tensor",
     source=group_lists.SOURCE,
 )
+SPLIT = Rule(
+    "split-item-mismatch",
+    "one input that a tensor divides into groups of rows has one result, and inputs without groups have one each",
+    hint="pass split_item=2 with group_type=0, and split_item=0 with group_type=-1",
+    source=group_lists.SOURCE,
+    messages=("161002", "splitItem should be 2/3", "When splitItem is 2/3, groupType can not be -1"),
+)
+TRANSPOSED = Rule(
+    "grouped-matmul-transposed",
+    "an input that is grouped by rows is no transposed view, and the weights of a list are all transposed or none",
+    hint="call .contiguous() on x, and prepare all the weights in one way",
+    source=group_lists.SOURCE,
+    messages=("161002", "x can not be transposed", "transpose state must be the same for each tensor in weight"),
+)
+UNUSED = Rule(
+    "grouped-matmul-argument",
+    "only int8 by int4 takes an offset, int4 by int4 takes no bias, and the activation's tensors are reserved",
+    hint="leave the argument out; a weight's zero points go in antiquant_offset",
+    source=group_lists.SOURCE,
+    messages=(
+        "161002",
+        "offset must be nullptr in quant",
+        "A4W4: ... must be null",
+        "activation...Optional must be nullptr",
+    ),
+)
+ACTIVATION = Rule(
+    "grouped-matmul-activation",
+    "act_type is 0, or for int8 by int8 one of 1, 2, 4 and 5",
+    hint="apply the activation to the result instead",
+    source=group_lists.SOURCE,
+    messages=("161002", "case dose not support activation", "Activation function only support"),
+)
+NO_OFFSET = Rule(
+    "antiquant-offset-missing",
+    "some releases for A2 and A3 refuse an integer weight that has no antiquant_offset",
+    "warning",
+    hint="pass zeros in the shape of antiquant_scale",
+    source=group_lists.SOURCE,
+    messages=("161002", "antiquantOffset must not be nullptr in antiquant"),
+)
 
 
 def first(tensors: Tensors) -> Array | None:
@@ -60,6 +114,40 @@ def check_int8_dtypes(scale: Array, result_dtype: str) -> None:
     if chip() != "950":
         listed = "int8" if itemsize(scale) == 8 else "float16" if dtype(scale) == "float32" else "bfloat16"
         require(result_dtype == listed, UNLISTED)
+
+
+def check_other_forms(x: Sequence[Array], weight: Sequence[Array], group_type: int | None) -> None:
+    """What holds however the groups are given."""
+    if len(x) > 1:
+        require(len(x) == len(weight), groups.PER_EXPERT, stop=True)
+    require(x[0].ndim >= 2 and weight[0].ndim >= 2, common.RANK, stop=True)
+    if group_type != 2 and dtype(x[0]) in FLOATS and dtype(weight[0]) in common.HALF:
+        require(x[0].dtype == weight[0].dtype, common.MIXED_DTYPES)
+        require(x[0].shape[-1] == weight[0].shape[-2], shared.INNER_SIZE)
+
+
+def check_host_groups(group_list: Sequence[int], x: Sequence[Array], weight: Sequence[Array]) -> None:
+    require(each_at_least(group_list, 0), common.NEGATIVE_LENGTH)
+    require(non_decreasing(group_list), common.NOT_CUMULATIVE)
+    if len(x) == 1 and len(weight) > 1:
+        require(len(group_list) == len(weight), group_lists.GROUP_LIST, stop=True)
+        require(group_list[-1] == x[0].shape[0], group_lists.GROUP_ROWS)
+
+
+def check_extras(input_format: str, weight_format: str, bias: Tensors, offset: Tensors, act_type: int | None) -> None:
+    if input_format == "int8" and weight_format == "int8":
+        require(act_type in (None, 0, 1, 2, 4, 5), ACTIVATION)
+    elif input_format not in formats.FP8:
+        require(act_type in (None, 0), ACTIVATION)
+    if input_format != "int8" or weight_format != "int4":
+        require(first(offset) is None, UNUSED)
+    if first(bias) is None or bias[0].shape == (0,):
+        return
+    require(input_format != "int4", UNUSED)
+    if input_format == "int8" and weight_format == "int4":
+        require(dtype(bias[0]) == "float32", shared.QUANT_DTYPE)
+    elif input_format == "int8" and chip() != "950":
+        require(dtype(bias[0]) in ("int32", "bfloat16"), UNLISTED)
 
 
 @contract_for(
@@ -92,16 +180,32 @@ def npu_grouped_matmul(
     scale_dtype: Any = None,
     per_token_scale_dtype: Any = None,
 ) -> list[Array]:
-    if isinstance(group_list, (list, tuple)):
-        not_covered("a group list on the host")
-    require(group_type in (-1, 0, 2), MODE, stop=True)
-    require(split_item in (None, 0, 1, 2, 3) and group_list_type in (None, 0, 1, 2), MODE, stop=True)
     require(len(x) > 0 and len(weight) > 0, groups.PER_EXPERT, stop=True)
-    if group_type != 0 or split_item not in (2, 3) or len(x) > 1 or group_list_type == 2:
-        not_covered("several inputs or results, groups of columns, and sparse group lists")
+    require(split_item in (None, 0, 1, 2, 3), MODE, stop=True)
+    require(first(activation_input) is None, UNUSED)
+    require(first(activation_quant_scale) is None and first(activation_quant_offset) is None, UNUSED)
+    if isinstance(group_list, (list, tuple)):
+        check_other_forms(x, weight, group_type)
+        if group_type != 2:
+            check_host_groups(group_list, x, weight)
+        not_covered("the scales and the results of a call with a group list on the host")
+    require(group_type in (-1, 0, 2), MODE, stop=True)
+    require(group_list_type in (None, 0, 1, 2), MODE, stop=True)
+    if group_type == -1:
+        require(split_item not in (2, 3), SPLIT, stop=True)
+    elif group_type == 0 and len(x) == 1 and (len(weight) > 1 or weight[0].ndim == 3):
+        require(split_item in (2, 3), SPLIT, stop=True)
+    if group_type != 0 or split_item not in (2, 3) or len(x) > 1:
+        check_other_forms(x, weight, group_type)
+        not_covered("several inputs or results, and groups of columns")
     require(group_list is not None, group_lists.GROUP_LIST, stop=True)
     require(on_device(x[0], weight[0]), ON_NPU)
-    require(x[0].ndim == 2 and weight[0].ndim == (3 if len(weight) == 1 else 2), common.RANK, stop=True)
+    require(x[0].ndim == 2, common.RANK, stop=True)
+    require(weight[0].ndim == (3 if len(weight) == 1 else 2), common.RANK, stop=True)
+    require(not operands.is_transposed(x[0]), TRANSPOSED)
+    if len(weight) > 1:
+        require(all(each.dtype == weight[0].dtype for each in weight), common.MIXED_DTYPES)
+        require(operands.is_transposed(weight[0]) == operands.is_transposed(weight[-1]), TRANSPOSED)
 
     input_format = operands.format_of(x[0], x_dtype)
     weight_format = operands.weight_format(weight[0], weight_dtype, input_format)
@@ -111,7 +215,18 @@ def npu_grouped_matmul(
     rows, inner_size = x[0].shape[0], x[0].shape[1] * operands.per_element(x[0], input_format)
     operands.check_weight(weight[0], weight_format, inner_size)
     columns = operands.columns_of(weight[0], weight_format, inner_size)
-    group_lists.check_groups(group_list, group_list_type or 0, groups.count_experts(weight), rows)
+    if group_list_type == 2:
+        require(group_list.shape == (groups.count_experts(weight), 2), group_lists.GROUP_LIST)
+        require(dtype(group_list) == "int64", group_lists.GROUP_LIST)
+        skip("the values of a sparse list of groups")
+    else:
+        group_lists.check_groups(group_list, group_list_type or 0, groups.count_experts(weight), rows)
+    check_extras(input_format, weight_format, bias, offset, act_type)
+    if chip() == "310P":
+        require(input_format == "float16" and weight_format == "float16", CHIP)
+        require(len(weight) == 1 and columns % 16 == 0, CHIP)
+    if tuning_config or (act_type and input_format in formats.FP8):
+        skip("tuning_config, and an activation after a float8 product")
     if chip() != "950":
         require(len(weight) <= 128, LONG_LIST)
         require(inner_size <= 65535 and (columns <= 65535 or not contiguous(weight[0])), shared.TOO_LONG)
@@ -149,8 +264,15 @@ def npu_grouped_matmul(
             require(itemsize(scales[0]) == 8 and result_dtype in common.HALF, shared.QUANT_DTYPE)
         else:
             require(result_dtype in FLOATS, shared.QUANT_DTYPE)
-        if first(per_token_scale) is not None:
+        if first(offset) is not None:
+            require(offset[0].shape == scales[0].shape, shared.SCALE_SHAPE)
+            require(dtype(offset[0]) == "float32", shared.QUANT_DTYPE)
+            skip("the scales of int8 by int4 with an offset")
+        elif first(per_token_scale) is not None:
+            require(len(per_token_scale) == 1, groups.PER_EXPERT)
             groups.check_token_scale(per_token_scale[0], weight[0], scales[0], rows, inner_size)
+    if is_weight_only and weight_format in ("int8", "int4") and chip() != "950":
+        require(first(antiquant_offset) is not None, NO_OFFSET)
     if first(antiquant_offset) is not None:
         require(is_antiquantised and len(antiquant_offset) == len(weight), SCALES, stop=True)
         require(antiquant_offset[0].shape == antiquant_scale[0].shape, shared.SCALE_SHAPE)

@@ -75,6 +75,12 @@ def per_element(operand: Array, name: str) -> int:
     return 2 * itemsize(operand) if name in formats.FOUR_BIT else 1
 
 
+def is_transposed(matrix: Array) -> bool:
+    """Whether its last two axes are those of a contiguous tensor, swapped."""
+    rows, columns = matrix.shape[-2], matrix.shape[-1]
+    return bool(rows > 1 and columns > 1 and matrix.stride(-2) == 1 and matrix.stride(-1) == rows)
+
+
 def check_weight(weight: Array, name: str, inner_size: int) -> None:
     """The weight is (..., inputs, outputs), with one of the two packed if it has four bits."""
     if name not in formats.FOUR_BIT:
