@@ -26,7 +26,7 @@ TABLE = [
     (v2(PACKED) | {"sparse_mode": 8}, "unknown-sparse-mode"),
     (v2(PACKED) | {"scale": 0.125}, "unknown-argument"),
     (v2(PAGED) | kv(8, 128, 128, dtype="int8"), "mixed-dtypes"),
-    (v2(PAGED) | kv(8, 128, 128, dtype="int8") | {"dequant_scale_key": t(2)}, ""),
+    (v2(PAGED) | kv(8, 128, 128, dtype="int8") | {"dequant_scale_key": t(1), "dequant_scale_value": t(1)}, ""),
     (v2(PACKED) | {"out": [t(12, 8, 64), t(1)], "workspace": t(9, dtype="uint8")}, ""),
     (v2(PACKED) | {"out": [t(12, 8, 64), t(1)], "return_softmax_lse": True}, "output-mismatch"),
     (v2(PACKED) | SINK, ""),
@@ -91,7 +91,7 @@ def test_overloads_and_workspace_queries(op, kwargs):
         (PACKED | kv(12, 2, 64, stride=[256, 128, 1]), "strided-key?", "strided-key-refused"),
         (MLA | {"key_rope": t(8, 1, 128, 64, stride=[16384, 1, 128, 1])}, "strided-key?", "strided-key-refused"),
         (PAGED | {"block_table": t(3, 2, dtype="int32")}, "per-request-surplus?", "surplus-table-rows-refused"),
-        (PAGED | {"actual_seq_lengths_kv": [9, 9, 9]}, "per-request-surplus?", "per-request-surplus?"),
+        (PAGED | {"actual_seq_lengths_kv": [9, 9, 9]}, "per-request-surplus?", "length-count-mismatch"),
     ],
 )
 def test_950_refuses_what_others_may_take(kwargs, elsewhere, on_950):

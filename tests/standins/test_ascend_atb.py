@@ -46,6 +46,13 @@ def test_chunked_prefill(npu):
     close(out, expected)
 
 
+def test_a_causal_ring_step_starts_at_the_first_key(npu):
+    q, k, v = noise(3, 2, 192), noise(7, 2, 192), noise(7, 2, 128)
+    parts, mask = (*q.split([128, 64], 2), *k.split([128, 64], 2), v), torch.ones(512, 512, dtype=q.dtype).triu(1)
+    out, _ = npu.atb.npu_ring_mla(*parts, mask, int32([[3], [7]]), 2, 2, qk_scale=0.07, mask_type="mask_type_triu")
+    close(out, attention(q, k[:3], v[:3], 0.07, band(3, 3))[0])
+
+
 def test_ring_steps_add_up(npu):
     q, k, v = noise(5, 2, 192), noise(9, 2, 192), noise(9, 2, 128)
     mask = torch.ones(512, 512, dtype=q.dtype).triu(1)

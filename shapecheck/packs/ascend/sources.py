@@ -6,6 +6,7 @@ SCHEMA = "source: Ascend/op-plugin 517f2e7, op_plugin/config/op_plugin_functions
 PROMPT = "source: ops-transformer c29bc10, prompt_flash_attention_tiling.cpp"
 INCRE = "source: ops-transformer c29bc10, incre_flash_attention_tiling.cpp and its checks"
 FUSED = "source: ops-transformer c29bc10, fused_infer_attention_score_tiling.cpp and its checks"
+CHECKERS = "source: ops-transformer 231fc78, 4e60af2, 0d380e3 and 97e06c5, fused_infer_attention_score/op_host/checkers"
 WRAPPERS = "source: Ascend/op-plugin 517f2e7, op_plugin/ops/atb"
 ATB = "source: ascend-transformer-boost ddcc8b6, the operations' and kernels' host checks"
 INFERRED = "inferred: no check was found, and the kernel would go outside the tensor"

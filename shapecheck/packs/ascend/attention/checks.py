@@ -4,9 +4,9 @@ from typing import Any
 
 from shapecheck import Rule, require
 from shapecheck.packs.ascend import sources
-from shapecheck.packs.ascend.attention.layouts import CACHE_LAYOUT, HEAD_AXIS, RANKS, TOKEN_AXIS, head_width
+from shapecheck.packs.ascend.attention.layouts import CACHE_LAYOUT, HEAD_AXIS, RANKS, TOKEN_AXIS
 from shapecheck.packs.common import rules as common
-from shapecheck.vocabulary import Array, dtype, each_at_least, each_at_most, is_lengths, lengths, tensor, unknown
+from shapecheck.vocabulary import Array, chip, dtype, each_at_least, each_at_most, is_lengths, lengths, tensor, unknown
 
 MASK_DTYPES = ("bool", "int8", "uint8")
 FOUR_BIT_DTYPES = ("int32", "uint8", "int4", "uint4", "quint4x2", "float4_e2m1fn_x2")
@@ -137,9 +137,12 @@ def check_tensors(query: Array, key: Array, value: Array, layout: str, cache: st
         require(key.shape[:2] == value.shape[:2] and key.shape[3:] == value.shape[3:], common.KEY_VALUE)
     else:
         require(key.shape[:-1] == value.shape[:-1], common.KEY_VALUE)
-    query_width = head_width(query, layout, heads)
+    query_width = query.shape[-1] // heads if layout == "BSH" else query.shape[-1]
     if not is_four_bit(key):
-        key_width = head_width(key, cache, kv_heads)
+        if cache == "NZ":
+            key_width = key.shape[2] * key.shape[4]
+        else:
+            key_width = key.shape[-1] // kv_heads if cache == "BSH" else key.shape[-1]
         require(key_width == query_width, common.HEAD_WIDTH)
     require(query_width <= 512, common.HEAD_SIZE)
 
@@ -190,8 +193,9 @@ def check_paged(key: Array, block_table: Array, block_size: int, key_lengths: An
 
 
 def check_mask_dtype(mask: Array) -> None:
-    require(dtype(mask) not in common.HALF, MASK_FLOAT)
-    if dtype(mask) not in common.HALF:
+    if dtype(mask) in common.HALF and chip() != "950":
+        require(dtype(mask) not in common.HALF, MASK_FLOAT)
+    else:
         require(dtype(mask) in MASK_DTYPES, MASK_DTYPE)
 
 

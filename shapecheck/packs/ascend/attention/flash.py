@@ -9,6 +9,7 @@ from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
 from shapecheck.packs.ascend.attention import masks
 from shapecheck.packs.ascend.attention.atb_arithmetic import by_head, own_mask, packed_spans
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Request, Scoring, attend_all
 from shapecheck.vocabulary import Array, chip, contiguous, each_at_most, on_host
@@ -72,6 +73,8 @@ def npu_flash_attention(
     if mask.ndim <= 3 and chip() != "310P":
         atb.check_mask_batch(mask, seq_len)
         require(each_at_most(query_lengths, mask.shape[-2]) and each_at_most(key_lengths, mask.shape[-1]), SMALL_MASK)
+    else:
+        skip("the shape of a mask in the NZ format")
 
     value_width = width_of(value, kv_heads)
     if query.ndim == 3:
@@ -79,6 +82,8 @@ def npu_flash_attention(
     else:
         atb.check_output(out, (query.shape[0], num_heads * value_width), query)
     require(contiguous(out), atb.WRITTEN_STRIDED)
+    if chip() == "950":
+        skip("the limits of Ascend 950 on head, block and rotary widths")
 
 
 @reference_for("torch_npu._npu_flash_attention", host=["seq_len"])

@@ -7,11 +7,12 @@ from typing import Any
 
 from jaxtyping import Int32, Shaped
 
-from shapecheck import contract_for
+from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
-from shapecheck.packs.ascend.attention import fused_arithmetic
-from shapecheck.packs.ascend.attention.checks import WORKSPACE, any_given, result_dtype
+from shapecheck.packs.ascend.attention import features, fused_arithmetic, layouts
+from shapecheck.packs.ascend.attention.checks import WORKSPACE, any_given, key_layout, result_dtype
 from shapecheck.packs.ascend.attention.fused_checks import check_call
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.vocabulary import Array
 
 NAME = "torch_npu.npu_fused_infer_attention_score"
@@ -95,7 +96,8 @@ def npu_fused_infer_attention_score(
         value_antiquant_offset,
         key_rope_antiquant_scale,
     )
-    return check_call(
+    kv_heads = num_key_value_heads or num_heads
+    results = check_call(
         query,
         key,
         value,
@@ -106,7 +108,7 @@ def npu_fused_infer_attention_score(
         query_rope,
         key_rope,
         num_heads,
-        num_key_value_heads or num_heads,
+        kv_heads,
         scale,
         pre_tokens,
         next_tokens,
@@ -118,6 +120,43 @@ def npu_fused_infer_attention_score(
         out_dtype=result_dtype(query, query_rope, quant_scale2),
         out=out,
     )
+    layout = layouts.INPUT_LAYOUT[input_layout]
+    require(0 <= inner_precise <= 4, features.PRECISION)
+    if pse_shift is not None:
+        features.check_fused_bias(
+            pse_shift, query, key, layout, num_heads, actual_seq_lengths_kv, block_table, query_rope
+        )
+    if workspace is not None:
+        skip("the size of the workspace")
+    if key_shared_prefix is not None or value_shared_prefix is not None:
+        features.check_alone(layout, block_table, query_rope)
+        features.check_prefix(key_shared_prefix, value_shared_prefix, actual_shared_prefix_len, key, layout)
+    if query_padding_size is not None or kv_padding_size is not None:
+        features.check_alone(layout, block_table, query_rope)
+        features.check_padding(query_padding_size)
+        features.check_padding(kv_padding_size)
+    if quantised:
+        cache = key_layout(key, layout, block_table)
+        if antiquant_scale is not None and key_antiquant_scale is None:
+            features.check_joint_scale(antiquant_scale, antiquant_offset, antiquant_mode, query, key, cache, kv_heads)
+        else:
+            features.check_cache_scales(
+                query,
+                key,
+                value,
+                cache,
+                kv_heads,
+                key_antiquant_scale,
+                value_antiquant_scale,
+                key_antiquant_offset,
+                value_antiquant_offset,
+                key_antiquant_mode,
+                value_antiquant_mode,
+            )
+        features.check_result_scale(quant_scale2, quant_offset2, query, layout, num_heads)
+        if any_given(dequant_scale1, quant_scale1, dequant_scale2, key_rope_antiquant_scale):
+            skip("the scales of the two products, and that of key_rope")
+    return results
 
 
 @reference_for(

@@ -5,7 +5,7 @@ from typing import Any
 from shapecheck import Rule, require
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import layouts
+from shapecheck.packs.ascend.attention import fused_950, layouts
 from shapecheck.packs.common import rules as common
 from shapecheck.vocabulary import (
     Array,
@@ -13,6 +13,7 @@ from shapecheck.vocabulary import (
     chip,
     contiguous,
     differences,
+    dtype,
     each_at_most,
     is_lengths,
     lengths,
@@ -75,7 +76,7 @@ ROPE_SHAPE = Rule(
 )
 LATENT_HEADS = Rule(
     "mla-head-count",
-    "512-wide MLA takes one key head and a power of two of query heads, up to 128",
+    "512-wide MLA takes one key head and up to 128 query heads, a power of two except on Ascend 950",
     hint="pad the query heads to a power of two",
     source=sources.FUSED,
 )
@@ -155,12 +156,6 @@ STRIDED = Rule(
     "warning",
     hint="call .contiguous() on the result of split, expand or a slice of the last axis",
     source="device error: vllm-ascend#11790",
-)
-STRIDED_ON_950 = Rule(
-    "strided-key-refused",
-    "Ascend 950 refuses strided keys and values",
-    hint=STRIDED.hint,
-    source=STRIDED.source,
 )
 SURPLUS_ROWS_ON_950 = Rule(
     "surplus-table-rows-refused",
@@ -266,8 +261,14 @@ def check_call(
     shared.check_tensors(query, key, value, layout, cache, heads, kv_heads)
     token_axis = layouts.TOKEN_AXIS[layout]
     tokens = query.shape[token_axis]
-    query_width = layouts.head_width(query, layout, heads)
-    value_width = query_width if shared.is_four_bit(value) else layouts.head_width(value, cache, kv_heads)
+    query_width = query.shape[-1] // heads if layout == "BSH" else query.shape[-1]
+    if shared.is_four_bit(value):
+        value_width = query.shape[-1] // heads if layout == "BSH" else query.shape[-1]
+    elif cache == "NZ":
+        value_width = value.shape[2] * value.shape[4]
+    else:
+        value_width = value.shape[-1] // kv_heads if cache == "BSH" else value.shape[-1]
+    on_950 = chip() == "950"
     mla = query_rope is not None and query_width == LATENT_WIDTH
 
     if packed:
@@ -278,14 +279,16 @@ def check_call(
     if block_table is not None:
         shared.check_paged(key, block_table, block_size, key_lengths, batch)
         check_paged_advice(key, block_table, block_size, key_lengths, batch, mla)
-        if packed and (len(key_lengths) == 1 or len(key_lengths) >= batch):
+        if packed and on_950:
+            require(len(key_lengths) == batch, common.LENGTH_COUNT)
+        elif packed and (len(key_lengths) == 1 or len(key_lengths) >= batch):
             require(len(key_lengths) == batch, SURPLUS_ROWS)
     elif packed:
         check_packed_keys(key, layout, query_lengths, key_lengths, sparse_mode)
     else:
         shared.check_unpaged(query, key, layout, key_lengths)
 
-    if packed or tokens > 1 or query_rope is not None:
+    if packed or tokens > 1 or query_rope is not None or on_950:
         check_mode(mask, sparse_mode, packed, extra_modes)
     if sparse_mode == 4:
         require(pre_tokens + next_tokens >= 0, EMPTY_BAND)
@@ -309,20 +312,31 @@ def check_call(
         check_rope(query_rope, query, layout, heads, quantised)
         check_rope(key_rope, key, cache, kv_heads, quantised)
         require(query_width in (128, 512), common.HEAD_SIZE)
-        if chip() == "950":
-            require(contiguous(key_rope), STRIDED_ON_950)
+        if on_950:
+            fused_950.check_strides(key_rope, block_table is not None)
         else:
             require(contiguous(key_rope), STRIDED)
     if mla:
-        require(kv_heads == 1 and heads in LATENT_HEAD_COUNTS, LATENT_HEADS)
+        if on_950 and dtype(query) != "int8":
+            require(kv_heads == 1 and heads <= 128, LATENT_HEADS)
+            require(sparse_mode not in (1, 2), SPARSE_MODE)
+        else:
+            require(kv_heads == 1 and heads in LATENT_HEAD_COUNTS, LATENT_HEADS)
         if packed:
             query_rows = differences(lengths(query_lengths), 0)
             require(each_at_most(query_rows, 16), LATENT_ROWS)
 
     require(heads <= 256 and tokens <= 2**20 and (tokens == 1 or query_width % 16 == 0), LIMITS)
     require(scale != 1.0, DEFAULT_SCALE)
-    if chip() == "950" and block_table is None:
-        require(contiguous(key) and contiguous(value), STRIDED_ON_950)
+    if on_950:
+        fused_950.check_strides(key, block_table is not None)
+        fused_950.check_strides(value, block_table is not None)
+        fused_950.check_widths(query_width, value_width, sparse_mode, block_table)
+        if mask is not None:
+            fused_950.check_mask(mask, sparse_mode, batch, key_lengths, block_size, block_table is not None)
+        if block_table is not None and query_rope is None and not quantised:
+            is_decode = max(differences(lengths(query_lengths), 0)) <= 1 if packed else tokens == 1
+            fused_950.check_block_size(block_size, query_width, is_decode)
     elif block_table is None:
         require(contiguous(key) and contiguous(value), STRIDED)
     else:  # A cache's blocks may lie apart, as in vllm-ascend#17370.
@@ -330,11 +344,15 @@ def check_call(
         require(key.shape[-2] == 1 or key.stride(-2) == key.shape[-1], STRIDED)
         require(value.shape[-2] == 1 or value.stride(-2) == value.shape[-1], STRIDED)
 
-    result_shape = layouts.output_shape(layouts.OUTPUT_LAYOUT[input_layout], batch, tokens, heads, value_width)
-    lse_shape = (tokens, heads, 1) if packed else (batch, heads, tokens, 1)
+    output_layout = layouts.OUTPUT_LAYOUT[input_layout]
+    result_shape = layouts.output_shape(output_layout, batch, tokens, heads, value_width)
+    lse_shape = (tokens, heads, 1) if packed else (shared.batch_size(query, layout), heads, tokens, 1)
     if out is not None:
         require(len(out) == 2, common.OUTPUT, stop=True)
-        require(out[0].shape == result_shape, common.OUTPUT)
+        leading_axes = layouts.output_shape(output_layout, query.shape[0], tokens, heads, 0)[:-1]
+        require(out[0].shape[:-1] == leading_axes, common.OUTPUT)
+        result_width = heads * value_width if output_layout == "BSH" else value_width
+        require(out[0].shape[-1] == result_width, common.OUTPUT)
         if with_lse:
             require(out[1].shape == lse_shape, common.OUTPUT)
     return tensor(result_shape, out_dtype), tensor(lse_shape if with_lse else (0,), "float32")

@@ -11,10 +11,12 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import fused_arithmetic, layouts
+from shapecheck.packs.ascend.attention import features, fused_arithmetic, layouts
 from shapecheck.packs.ascend.attention.checks import WORKSPACE
 from shapecheck.packs.ascend.attention.fused_checks import check_call
-from shapecheck.vocabulary import Array, differences, dtype, lengths
+from shapecheck.packs.ascend.gaps import skip
+from shapecheck.packs.common import rules as common
+from shapecheck.vocabulary import Array, chip, differences, dtype, lengths
 
 TREE_MODE = 9
 EIGHT_BIT_DTYPES = ("int8", "uint8", "float8_e4m3fn")
@@ -42,6 +44,14 @@ SINK_LIMITS = Rule(
     "warning",
     hint="use the TND layout and a bfloat16 model",
     source=sources.DOC,
+)
+SINK_ON_950 = Rule(
+    "learnable-sink-refused-on-950",
+    "Ascend 950 takes sinks in the query's dtype, beside values 64 or 128 wide, "
+    "without quantisation, pse_shift or inner_precise",
+    hint="cast the sinks as the query is, and leave the other options out",
+    source=sources.CHECKERS,
+    messages=("561002", "when learnable sink is enabled"),
 )
 TREE_MASK = Rule(
     "tree-mask",
@@ -189,13 +199,44 @@ def npu_fused_infer_attention_score_v2(
         extra_modes=(TREE_MODE,),
     )
     layout = layouts.INPUT_LAYOUT[input_layout]
+    require(0 <= inner_precise <= 4, features.PRECISION)
+    if pse_shift is not None:
+        features.check_fused_bias(
+            pse_shift, query, key, layout, num_query_heads, actual_seq_kvlen, block_table, query_rope
+        )
+    if workspace is not None:
+        skip("the size of the workspace")
+    if quantised:
+        cache = shared.key_layout(key, layout, block_table)
+        features.check_cache_scales(
+            query,
+            key,
+            value,
+            cache,
+            kv_heads,
+            dequant_scale_key,
+            dequant_scale_value,
+            dequant_offset_key,
+            dequant_offset_value,
+            key_quant_mode,
+            value_quant_mode,
+        )
+        features.check_result_scale(quant_scale_out, quant_offset_out, query, layout, num_query_heads)
+        if shared.any_given(dequant_scale_query, dequant_scale_key_rope, quant_scale_p, query_dtype, key_dtype):
+            skip("the scales of the query, of key_rope and of the probabilities, and the dtypes that torch lacks")
     if learnable_sink is not None:
         require(learnable_sink.ndim == 1 and len(learnable_sink) == num_query_heads, SINK_SHAPE)
         value_width = layouts.head_width(value, shared.key_layout(key, layout, block_table), kv_heads)
-        require(layout in layouts.PACKED_LAYOUTS, SINK_LIMITS)
-        require(value_width <= 128, SINK_LIMITS)
-        require(dtype(learnable_sink) == "bfloat16", SINK_LIMITS)
-        require(not quantised, SINK_LIMITS)
+        if chip() == "950":
+            require(learnable_sink.dtype == query.dtype, SINK_ON_950)
+            require(value_width in (64, 128), SINK_ON_950)
+            require(dtype(key) in common.HALF and quant_scale_out is None, SINK_ON_950)
+            require(pse_shift is None and inner_precise == 0, SINK_ON_950)
+        else:
+            require(layout in layouts.PACKED_LAYOUTS, SINK_LIMITS)
+            require(value_width <= 128, SINK_LIMITS)
+            require(dtype(learnable_sink) == "bfloat16", SINK_LIMITS)
+            require(dtype(key) in common.HALF and quant_scale_out is None, SINK_LIMITS)
     if sparse_mode == TREE_MODE:
         require(query_rope is not None, TREE_MASK)
         check_tree_mask(atten_mask, query, layout, actual_seq_qlen)

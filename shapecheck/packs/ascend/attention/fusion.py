@@ -15,6 +15,7 @@ from shapecheck.packs.ascend.attention import checks as shared
 from shapecheck.packs.ascend.attention.fused_checks import SPARSE_MODE, TILE_MASK
 from shapecheck.packs.ascend.attention.layouts import from_batches, to_batches
 from shapecheck.packs.ascend.attention.masks import SparseMode
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Request, Scoring, attend_all
@@ -169,6 +170,17 @@ def npu_fusion_attention(
             check_full_mask(atten_mask, lengths(actual_seq_qlen), lengths(actual_seq_kvlen))
 
     statistics_shape = (query.shape[0], query.shape[1], 8)
+    if (
+        pse is not None
+        or padding_mask is not None
+        or prefix is not None
+        or sink is not None
+        or dropout_mask is not None
+        or softmax_layout != ""
+    ):
+        skip("pse, padding_mask, prefix, sink, dropout_mask and softmax_layout")
+    if keep_prob < 1 or sparse_mode > 4:
+        skip("dropout, and the masks of sparse_mode 6 to 8")
     return (
         tensor((query.shape[0], query.shape[1], value.shape[2]), query.dtype),
         tensor(statistics_shape, "float32"),

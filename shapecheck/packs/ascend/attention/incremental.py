@@ -8,8 +8,9 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import fused_arithmetic
+from shapecheck.packs.ascend.attention import features, fused_arithmetic
 from shapecheck.packs.ascend.attention.layouts import TOKEN_AXIS, to_batches
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.modelling import not_modelled
 from shapecheck.vocabulary import Array, chip, dtype, in_capture, tensor
@@ -108,6 +109,18 @@ def npu_incre_flash_attention(
             shared.check_mask_covers_keys(atten_mask, key, cache, actual_seq_lengths, batch)
         else:
             require(atten_mask.shape[-1] >= block_table.shape[1] * block_size, shared.MASK_SHAPE)
+
+    if pse_shift is not None:
+        features.check_fused_bias(pse_shift, query, key, input_layout, num_heads, actual_seq_lengths, block_table, None)
+    if kv_padding_size is not None:
+        features.check_alone(input_layout, block_table, None)
+        features.check_padding(kv_padding_size)
+    if antiquant_scale is not None:
+        features.check_joint_scale(antiquant_scale, antiquant_offset, 0, query, key, cache, kv_heads)
+    features.check_result_scale(quant_scale2, quant_offset2, query, input_layout, num_heads)
+    require(0 <= inner_precise <= 4, features.PRECISION)
+    if shared.any_given(padding_mask, dequant_scale1, quant_scale1, dequant_scale2):
+        skip("padding_mask, and the scales of the two products")
 
     if chip() == "310P":
         require(dtype(query) == "float16" and batch <= 256, shared.CHIP)

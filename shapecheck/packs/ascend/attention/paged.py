@@ -8,6 +8,7 @@ from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend.attention import checks as shared
 from shapecheck.packs.ascend.attention import fused_arithmetic
 from shapecheck.packs.ascend.attention.atb_arithmetic import attend_paged
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Scoring
 from shapecheck.vocabulary import Array, chip, contiguous, dtype, each_at_least, lengths, on_host, tensor
@@ -31,6 +32,8 @@ def check_cache(query: Array, key_cache: Array, value_cache: Array, kv_heads: in
         require(widest_head <= 576, common.HEAD_SIZE)
         if widest_head > 256:
             require(key_cache.shape[1] <= 128, common.BLOCK_SIZE)
+    else:
+        skip("the limits of Ascend 950 on head, block and rotary widths")
 
 
 def check_310p_cache(query: Array, key_cache: Array, value_cache: Array, kv_heads: int) -> None:
@@ -97,6 +100,8 @@ def npu_paged_attention(
 ) -> None:
     kv_heads = num_kv_heads or num_heads
     check_call(query, key_cache, value_cache, kv_heads, num_heads, block_table, context_lens, out)
+    if workspace is not None:
+        skip("the size of the workspace")
 
 
 @contract_for(

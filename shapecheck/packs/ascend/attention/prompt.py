@@ -4,32 +4,17 @@ from collections.abc import Sequence
 
 from jaxtyping import Float, Shaped
 
-from shapecheck import Rule, contract_for, require
+from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
-from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import layouts, masks
+from shapecheck.packs.ascend.attention import features, layouts, masks
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
-from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Request, Scoring, attend_all
 from shapecheck.packs.common.modelling import not_modelled
 from shapecheck.vocabulary import Array, dtype, not_covered, on_device, tensor
 
 PADDED_LAYOUTS = ("BSH", "BSND", "BNSD", "BNSD_BSND")
-
-BIAS = Rule(
-    "position-bias-shape",
-    "pse_shift is (batch or 1, heads, queries, keys), and may be longer on the last two axes",
-    hint="expand the bias over the heads",
-    source=sources.DOC + "/torch_npu-npu_prompt_flash_attention.md",
-)
-
-
-def check_bias(pse_shift: Array, query: Array, key: Array, token_axis: int, num_heads: int) -> None:
-    require(pse_shift.dtype == query.dtype, common.MIXED_DTYPES)
-    require(pse_shift.shape[0] == query.shape[0] or pse_shift.shape[0] == 1, BIAS)
-    require(pse_shift.shape[1] == num_heads, BIAS)
-    require(pse_shift.shape[2] >= query.shape[token_axis] and pse_shift.shape[3] >= key.shape[token_axis], BIAS)
 
 
 @contract_for("torch_npu.npu_prompt_flash_attention", aliases=["torch.ops.npu.npu_prompt_flash_attention"])
@@ -69,10 +54,19 @@ def npu_prompt_flash_attention(
     if actual_seq_lengths is not None:
         shared.check_padded_lengths(query, layout, actual_seq_lengths, query.shape[0])
     if pse_shift is not None:
-        check_bias(pse_shift, query, key, token_axis, num_heads)
+        features.check_bias(pse_shift, query, layout, num_heads)
+        features.check_bias_keys(pse_shift, query, key, layout, None, None)
     if atten_mask is not None or sparse_mode != 0:
         not_covered("masks")
     sizes = (query.shape[0], query.shape[token_axis], num_heads, layouts.head_width(value, layout, kv_heads))
+    if (
+        padding_mask is not None
+        or deq_scale1 is not None
+        or quant_scale1 is not None
+        or deq_scale2 is not None
+        or quant_offset2 is not None
+    ):
+        skip("padding_mask, deq_scale1, quant_scale1, deq_scale2 and quant_offset2")
     return tensor(layouts.output_shape(layouts.OUTPUT_LAYOUT[input_layout], *sizes), query.dtype)
 
 

@@ -174,8 +174,8 @@ def compute(
     tile = masks.Tile(mask, "torch_npu.atb.npu_ring_mla") if mask_type == "mask_type_triu" else None
 
     def request(rows: slice, keys: slice) -> Request:
-        scoring, shift = Scoring(qk_scale), (keys.stop - keys.start) - (rows.stop - rows.start)
-        return Request(rows, key[keys], value[keys], tile.causal(scoring, shift) if tile else scoring)
+        scoring = Scoring(qk_scale, top_left=True)
+        return Request(rows, key[keys], value[keys], tile.causal(scoring, 0) if tile else scoring)
 
     out, lse = attend_all(
         torch.cat([q_nope, q_rope], 2), value.shape[2], (request(*side) for side in packed_spans(seqlen))

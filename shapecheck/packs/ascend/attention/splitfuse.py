@@ -8,6 +8,7 @@ from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend.attention import masks, paged
 from shapecheck.packs.ascend.attention.atb_arithmetic import attend_paged, own_mask
 from shapecheck.packs.ascend.attention.flash import SMALL_MASK
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Scoring
@@ -52,6 +53,8 @@ def check_mask(mask: Array, query_lengths: list[int], key_lengths: list[int]) ->
         query_tokens = sum(query_lengths)
         if mask.shape[0] != mask.shape[1]:
             require(mask.shape[0] >= query_tokens, MASK_ROWS)
+    else:
+        skip("the shape of a mask with more than two axes")
 
 
 @contract_for(

@@ -8,6 +8,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.attention.checks import CACHE_BLOCKS, HEAD_COUNT, LAYOUT
 from shapecheck.packs.ascend.compressed.checks import CSRC, entries
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
@@ -17,6 +18,7 @@ from shapecheck.vocabulary import Array, dtype, each_at_least, each_at_most, len
 
 NAME = "torch.ops._C_ascend.npu_sparse_attention_score"
 FP8 = "float8_e4m3fn"
+ANY_BLOCK = 2**31
 MOST_BLOCKS = 16
 
 _WRAPPER = CSRC + "attention/sparse_attention_score/sparse_attention_score_torch_adpt.h"
@@ -67,7 +69,8 @@ def check_batch(
 ) -> None:
     require(actual_seq_lengths is not None and actual_seq_lengths_kv is not None, MISSING, stop=True)
     require(query.numel() > 0 and key.numel() > 0, MISSING, stop=True)
-    require(on_device(query, key, value, block_table, actual_seq_lengths, actual_seq_lengths_kv), ON_NPU)
+    require(on_device(query, key, value), ON_NPU)
+    require(on_device(block_table, actual_seq_lengths, actual_seq_lengths_kv), ON_NPU)
     require(key.dtype == query.dtype and value.dtype == query.dtype, common.MIXED_DTYPES)
     require(key.shape == value.shape, common.KEY_VALUE)
     require(key.shape[2] == num_key_value_heads, HEAD_COUNT, stop=True)
@@ -94,10 +97,10 @@ def selected(select_idx: Array, select_num_idx: Array | None, rows: int) -> Any:
     return np.where(np.arange(blocks.shape[2]) < entries(select_num_idx)[:, :rows, None], blocks, -1)
 
 
-def own_blocks(query_lengths: Array, key_lengths: Array, block_size: int, columns: int) -> list[int]:
-    """The block of each row. A row of padding, which has no key, may pick any block in the table."""
+def own_blocks(query_lengths: Array, key_lengths: Array, block_size: int) -> list[int]:
+    """The block of each row. A row of padding, which has no key, may pick any block."""
     return [
-        position // block_size if position >= 0 else columns - 1
+        position // block_size if position >= 0 else ANY_BLOCK
         for count, length in zip(lengths(query_lengths), lengths(key_lengths), strict=True)
         for position in range(length - count, length)
     ]
@@ -136,13 +139,18 @@ def npu_sparse_attention_score(
     check_batch(
         query, key, value, block_table, actual_seq_lengths, actual_seq_lengths_kv, num_key_value_heads, block_size
     )
-    blocks = selected(select_idx, select_num_idx, query.shape[0])
+    own_block = own_blocks(actual_seq_lengths, actual_seq_lengths_kv, block_size)
+    blocks = selected(select_idx, select_num_idx, len(own_block))
     if select_idx.shape[2] > MOST_BLOCKS:
         selected_counts = (blocks >= 0).sum(2).max(0).tolist()
         require(each_at_most(selected_counts, MOST_BLOCKS), TOO_MANY)
     last_selected = blocks.max((0, 2)).tolist()
-    own_block = own_blocks(actual_seq_lengths, actual_seq_lengths_kv, block_size, block_table.shape[1])
     require(each_at_most(last_selected, own_block), AHEAD)
+    if ANY_BLOCK in own_block:
+        all_selected = selected(select_idx, select_num_idx, query.shape[0]).max((0, 2)).tolist()
+        require(each_at_most(all_selected, block_table.shape[1] - 1), AHEAD)
+    if kv_input_layout != "BNSD":
+        skip("kv_input_layout")
     return tensor(query.shape, "float16" if dtype(query) == FP8 else query.dtype)
 
 

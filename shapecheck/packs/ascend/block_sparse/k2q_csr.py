@@ -9,6 +9,7 @@ from jaxtyping import Int32
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.compressed.checks import CSRC, check_offsets, entries
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
@@ -74,6 +75,8 @@ def npu_k2q_csr(
     require(each_at_most(blocks_reached, request_blocks), BEYOND)
     rows = total_rows if total_rows >= 0 and max_kv >= 0 else lengths(cu_block_lens)[-1]
     flat = tensor((q2k.shape[0], q2k.shape[1] * q2k.shape[2]), "int32")
+    if q_global_offset != 0:
+        skip("q_global_offset")
     return tensor((q2k.shape[0], rows + 1), "int32"), flat, flat
 
 

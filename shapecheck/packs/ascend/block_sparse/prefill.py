@@ -10,6 +10,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.block_sparse import attention, k2q_csr
 from shapecheck.packs.ascend.compressed.checks import entries
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
@@ -56,6 +57,7 @@ def npu_sparse_attention_score_prefill(
     require(each_at_most(last_tokens, query.shape[0] - 1), INVERSE)
     last_places = entries(k2q_slot_indices).max(1, initial=-1).tolist()
     require(each_at_most(last_places, top_k - 1), INVERSE)
+    skip("inner_precise")
     return tensor(query.shape, query.dtype)
 
 

@@ -63,7 +63,8 @@ def npu_gather_pa_kv_cache(
 ) -> None:
     requests = block_tables.shape[0]
     entries = requests + 1 if is_seq_lens_cumsum else requests
-    require(on_device(key_cache, value_cache, block_tables, seq_lens, key, value, seq_offset), ON_NPU)
+    require(on_device(key_cache, value_cache, block_tables, seq_lens), ON_NPU)
+    require(on_device(key, value, seq_offset), ON_NPU)
     check_index_dtype(block_tables)
     check_index_dtype(seq_lens)
     require(block_tables.numel() > 0, NO_REQUESTS)

@@ -7,6 +7,7 @@ from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.cache import arithmetic
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
 from shapecheck.vocabulary import Array, chip, contiguous, dtype, each_at_most, lengths
 
@@ -88,6 +89,8 @@ def npu_reshape_and_cache(
     require(key_cache.shape[0] == value_cache.shape[0], common.KEY_VALUE)
     require(key_cache.shape[slot_axis] == value_cache.shape[slot_axis], common.KEY_VALUE)
     check_slots(lengths(slot_indices), key_cache.shape[0], key_cache.shape[slot_axis])
+    if chip() == "950":
+        skip("the limits of Ascend 950 on head, block and rotary widths")
 
 
 @reference_for("torch_npu._npu_reshape_and_cache")

@@ -8,6 +8,7 @@ from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend.attention import checks as shared
 from shapecheck.packs.ascend.cache import arithmetic
 from shapecheck.packs.ascend.cache.reshape_and_cache import DTYPES, SLOT_COUNT, check_slots
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import rules as common
 from shapecheck.vocabulary import Array, chip, dtype, itemsize, lengths, not_covered, on_device
@@ -111,6 +112,8 @@ def npu_scatter_pa_kv_cache(
     require(key_cache.shape[0] == value_cache.shape[0], common.KEY_VALUE)
     require(key_cache.shape[slot_axis] == value_cache.shape[slot_axis], common.KEY_VALUE)
     check_slots(lengths(slot_mapping)[: key.shape[0]], key_cache.shape[0], key_cache.shape[slot_axis])
+    if compress_seq_offsets is not None:
+        skip("compress_seq_offsets")
 
 
 @reference_for("torch_npu.npu_scatter_pa_kv_cache")

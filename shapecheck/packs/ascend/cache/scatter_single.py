@@ -6,6 +6,7 @@ from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend.cache.reshape_and_cache import SLOT_COUNT, check_slots
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
@@ -31,6 +32,8 @@ def npu_scatter_pa_cache(
     require(key_cache.shape[2:] == key.shape[1:], atb.CACHE_SHAPE)
     require(len(slot_mapping) == key.shape[0], SLOT_COUNT)
     check_slots(lengths(slot_mapping), key_cache.shape[0], key_cache.shape[1])
+    if compress_seq_offsets is not None:
+        skip("compress_seq_offsets")
     return tensor(key_cache.shape, key_cache.dtype)
 
 

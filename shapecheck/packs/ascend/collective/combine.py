@@ -8,6 +8,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.collective import expert_checks as shared
 from shapecheck.packs.ascend.collective import ranks, routes
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.moe import checks as moe
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common.modelling import not_modelled
@@ -29,7 +30,8 @@ def check_returned(
 ) -> None:
     require(on_device(counts, expert_scales), ON_NPU)
     require(expert_scales.shape == expert_ids.shape, moe.TOKENS)
-    require(expand_x.shape[0] >= rows and counts.shape[0] >= experts, NOT_AS_DISPATCHED)
+    require(expand_x.shape[0] >= rows, NOT_AS_DISPATCHED)
+    require(counts.shape[0] >= experts, NOT_AS_DISPATCHED)
 
 
 @contract_for(
@@ -70,6 +72,15 @@ def npu_moe_distribute_combine(
     check_returned(expand_x, expert_ids, ep_send_counts, expert_scales, rows, moe_expert_num)
     require(expand_idx.shape[0] == expert_ids.numel(), NOT_AS_DISPATCHED)
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
+    if (
+        activation_scale is not None
+        or weight_scale is not None
+        or group_list is not None
+        or shared_expert_x is not None
+        or out_dtype != 0
+        or comm_quant_mode != 0
+    ):
+        skip("activation_scale, weight_scale, group_list, shared_expert_x, out_dtype and comm_quant_mode")
     return tensor((expert_ids.shape[0], expand_x.shape[1]), expand_x.dtype)
 
 
@@ -117,6 +128,14 @@ def npu_moe_distribute_combine_v2(
     check_returned(expand_x, expert_ids, ep_send_counts, expert_scales, rows, moe_expert_num)
     require(assist_info_for_combine.shape[0] >= rows * 128, NOT_AS_DISPATCHED)
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
+    if (
+        shared_expert_x is not None
+        or elastic_info is not None
+        or ori_x is not None
+        or performance_info is not None
+        or comm_quant_mode != 0
+    ):
+        skip("shared_expert_x, elastic_info, ori_x, performance_info and comm_quant_mode")
     return tensor((expert_ids.shape[0], expand_x.shape[1]), expand_x.dtype)
 
 

@@ -9,6 +9,7 @@ from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.collective import expert_checks as shared
 from shapecheck.packs.ascend.collective import ranks, routes
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.moe import checks as moe
 from shapecheck.packs.ascend.quant import formats
 from shapecheck.packs.common import rules as common
@@ -84,6 +85,9 @@ def npu_moe_distribute_dispatch(
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
     rows = shared.rows_received(expert_ids, ep_world_size, moe_expert_num, global_bs)
     counts = count_entries(expert_ids, expert_scales, ep_world_size, moe_expert_num, global_bs)
+    if scales is not None:
+        skip("scales")
+    skip("whether HCCL_BUFFSIZE suffices")
     return results(x, rows, expert_ids.numel(), moe_expert_num // ep_world_size, counts, tp_world_size, quant_mode)
 
 
@@ -126,6 +130,15 @@ def npu_moe_distribute_dispatch_v2(
         not_covered("the results in the narrow floats of Ascend 950")
     rows = shared.rows_received(expert_ids, ep_world_size, moe_expert_num, global_bs)
     counts = count_entries(expert_ids, expert_scales, ep_world_size, moe_expert_num, global_bs)
+    if (
+        scales is not None
+        or elastic_info is not None
+        or performance_info is not None
+        or x_dtype is not None
+        or scales_dtype is not None
+    ):
+        skip("scales, elastic_info, performance_info, x_dtype and scales_dtype")
+    skip("whether HCCL_BUFFSIZE suffices")
     return results(x, rows, rows * 128, moe_expert_num // ep_world_size, counts, tp_world_size, quant_mode)
 
 

@@ -13,6 +13,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.collective import expert_checks as shared
 from shapecheck.packs.ascend.collective import ranks, routes
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.moe import checks as moe
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import formats
@@ -101,6 +102,7 @@ def dispatch_ffn_combine(
         shared.check_mask(x_active_mask, expert_idx)
     if world_size is not None:
         moe.check_expert_ids(expert_idx, experts * world_size)
+    skip("the biases, and whether max_output_size and HCCL_BUFFSIZE suffice")
     return tensor(out.shape, out.dtype), tensor(expert_token_nums.shape, "int32")
 
 

@@ -7,6 +7,7 @@ from jaxtyping import Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.collective import ranks
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.matmul import checks as matmul
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import formats
@@ -84,6 +85,8 @@ def npu_mm_reduce_scatter_base(
     if x2_scale is not None:
         require(x2_scale.numel() == x2.shape[1], matmul.SCALE_SHAPE)
         require(dtype(x2_scale) in ("float32", "int64"), matmul.QUANT_DTYPE)
+    if bias is not None:
+        skip("bias")
     return tensor((self.shape[0] // world_size, x2.shape[1]), result_dtype(self, x2_scale, output_dtype))
 
 

@@ -14,6 +14,7 @@ from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.attention.checks import CHIP
 from shapecheck.packs.ascend.compressed import attention_metadata as plans
 from shapecheck.packs.ascend.compressed import checks, kv_epilog
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
 from shapecheck.packs.common import rules as common
@@ -194,6 +195,8 @@ def npu_sparse_attn_sharedkv(
     plans.check_plan(
         metadata, plans.PLANNER, q, cu_seqlens_q, seqused_kv, cmp_kv, cmp_sparse_indices, cmp_ratio, window
     )
+    if cu_seqlens_ori_kv is not None or cu_seqlens_cmp_kv is not None or seqused_q is not None:
+        skip("cu_seqlens_ori_kv, cu_seqlens_cmp_kv and seqused_q")
     return results(q, return_softmax_lse)
 
 
@@ -258,6 +261,8 @@ def npu_kv_quant_sparse_attn_sharedkv(
     plans.check_plan(
         metadata, plans.QUANT_PLANNER, q, cu_seqlens_q, seqused_kv, cmp_kv, cmp_sparse_indices, cmp_ratio, window
     )
+    if seqused_q is not None:
+        skip("seqused_q")
     return results(q, return_softmax_lse)
 
 

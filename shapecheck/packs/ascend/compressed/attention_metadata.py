@@ -6,6 +6,7 @@ from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.attention.checks import CHIP, LAYOUT
 from shapecheck.packs.ascend.compressed import checks
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import rules as common
 from shapecheck.vocabulary import Array, chip, non_decreasing, on_device, plan, planned, same_values
@@ -65,6 +66,7 @@ def npu_sparse_attn_sharedkv_metadata(
     require(ori_win_right >= 0, checks.OPTION)
     check_options(has_cmp_kv, cmp_ratio, cmp_topk, ori_mask_mode, ori_win_left)
     check_batch(cu_seqlens_q, seqused_kv, layout_q, layout_kv)
+    skip("batch_size and the longest lengths")
     return plan([checks.PLAN_SIZE], "int32")
 
 
@@ -101,6 +103,7 @@ def npu_kv_quant_sparse_attn_sharedkv_metadata(
     require(num_heads_q in QUANT_HEADS and num_heads_kv == 1, checks.HEADS)
     check_options(has_cmp_kv, cmp_ratio, cmp_topk, ori_mask_mode, ori_win_left)
     check_batch(cu_seqlens_q, seqused_kv, layout_q, layout_kv)
+    skip("batch_size and the longest lengths")
     return plan([checks.PLAN_SIZE], "int32")
 
 

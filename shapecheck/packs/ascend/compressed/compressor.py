@@ -60,12 +60,11 @@ def earliest(start: int, ratio: int, coff: int) -> int:
     return max((start // ratio - coff + 1) * ratio, 0)
 
 
-def lowest_block(table: Array, request: int, start: int, count: int, ratio: int, coff: int, block_size: int) -> int:
-    """Of the blocks that a request reads, or 1 if it reads none."""
+def check_earlier(table: Array, request: int, start: int, ratio: int, coff: int, block_size: int) -> None:
     first = earliest(start, ratio, coff)
-    if start % ratio + count < ratio or first == start:
-        return 1
-    return min(lengths(table[request, first // block_size : (start - 1) // block_size + 1]), default=1)
+    if first < start:
+        blocks_read = lengths(table[request, first // block_size : (start - 1) // block_size + 1])
+        require(each_at_least(blocks_read, 1), LOST_STATE)
 
 
 def check_state(state_cache: Array, table: Array, cu_seqlens: Array, start_pos: Array, ratio: int, coff: int) -> None:
@@ -74,8 +73,9 @@ def check_state(state_cache: Array, table: Array, cu_seqlens: Array, start_pos: 
     start_positions = [start if count else 0 for start, count in steps]
     require(each_at_least(start_positions, 0), common.NEGATIVE_LENGTH, stop=True)
     common.check_blocks(table, [start + count if count else 0 for start, count in steps], block_size, blocks)
-    lowest_blocks = [lowest_block(table, at, *step, ratio, coff, block_size) for at, step in enumerate(steps)]
-    require(each_at_least(lowest_blocks, 1), LOST_STATE)
+    for request, start in enumerate(lengths(start_pos)):
+        if start % ratio + steps[request][1] >= ratio:
+            check_earlier(table, request, start, ratio, coff, block_size)
 
 
 def check_packed(
@@ -124,7 +124,8 @@ def compressor(
     cache_mode: int,
 ) -> Array:
     require(x.ndim in (2, 3) and rope_sin.ndim == x.ndim, common.RANK, stop=True)
-    require(on_device(x, wkv, wgate, state_cache, ape, norm_weight, rope_sin, rope_cos), ON_NPU)
+    require(on_device(x, wkv, wgate, state_cache), ON_NPU)
+    require(on_device(ape, norm_weight, rope_sin, rope_cos), ON_NPU)
     require(on_device(state_block_table, cu_seqlens, seqused, start_pos), ON_NPU)
     require(dtype(x) in common.HALF, common.INPUT_DTYPE)
     require(wkv.dtype == x.dtype and wgate.dtype == x.dtype and rope_sin.dtype == rope_cos.dtype, common.MIXED_DTYPES)

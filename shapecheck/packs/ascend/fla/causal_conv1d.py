@@ -75,7 +75,8 @@ def causal_conv1d_fn(
         not_covered("offsets and indices on the host")
     shared.check_filter(x, weight, bias, conv_states)
     require(on_device(query_start_loc, cache_indices, has_initial_state), ON_NPU)
-    counts = shared.request_lengths(x, query_start_loc, False)
+    shared.check_requests(x, query_start_loc, False)
+    counts = shared.request_lengths(x, query_start_loc)
     if has_initial_state is not None:
         shared.check_resuming(has_initial_state, counts)
     shared.check_slots(conv_states, cache_indices, counts, pad_slot_id)
@@ -116,7 +117,8 @@ def causal_conv1d_update(
     require(on_device(out, query_start_loc, conv_state_indices, num_accepted_tokens), ON_NPU)
     if out is not None:
         atb.check_output(out, x.shape, x)
-    counts = shared.request_lengths(x, query_start_loc, True)
+    shared.check_requests(x, query_start_loc, True)
+    counts = shared.request_lengths(x, query_start_loc)
     if max_query_len != -1 and x.ndim == 2:
         require(each_at_most(counts, max_query_len), LONGEST)
     if num_accepted_tokens is not None:

@@ -12,6 +12,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.attention.checks import LENGTHS_FORM
 from shapecheck.packs.ascend.fla.package import KERNELS, SOURCE
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.linear import arithmetic, checks, chunked, staged
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
@@ -90,7 +91,8 @@ def chunk_gated_delta_rule_fwd(
     dt_bias: Array | None = None,
     layout: str = "BNSD",
 ) -> tuple[Any, ...]:
-    require(on_device(q, k, v, g, beta, initial_state), ON_NPU)
+    require(on_device(q, k, v), ON_NPU)
+    require(on_device(g, beta, initial_state), ON_NPU)
     require(dtype(q) in common.HALF, common.INPUT_DTYPE)
     require(q.dtype == k.dtype == v.dtype, common.MIXED_DTYPES)
     require(layout in ("BNSD", "NTD", "BSND", "TND"), LAYOUT, stop=True)
@@ -113,6 +115,8 @@ def chunk_gated_delta_rule_fwd(
         require(initial_state.shape == state_shape, STATE)
     final_state = tensor(state_shape, "float32" if initial_state is None else initial_state.dtype)
     saved = [unknown("it serves the backward pass")] * 8
+    if a_log is not None or dt_bias is not None:
+        skip("a_log and dt_bias")
     return tensor((batch, tokens, heads, value_width), v.dtype), final_state if output_final_state else None, *saved
 
 

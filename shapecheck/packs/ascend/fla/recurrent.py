@@ -74,7 +74,8 @@ def recurrent_gated_delta_rule(
         require(g is not None and A_log is not None, GATE)
     elif g is not None:
         require(dtype(g) == "float32", common.INPUT_DTYPE)
-    require(on_device(query, key, value, state, beta, g, gk, A_log, dt_bias), ON_NPU)
+    require(on_device(query, key, value, state, beta), ON_NPU)
+    require(on_device(g, gk, A_log, dt_bias), ON_NPU)
     require(on_device(actual_seq_lengths, ssm_state_indices, num_accepted_tokens), ON_NPU)
     require(dtype(state) in ("bfloat16", "float32"), common.INPUT_DTYPE)
     checks.check_heads(key, value, 256, 512)

@@ -65,14 +65,13 @@ SHARED_STATE = Rule(
 )
 
 
-def request_lengths(x: Array, offsets: Array | None, is_decode: bool) -> list[int]:
+def check_requests(x: Array, offsets: Array | None, is_decode: bool) -> None:
     if x.ndim == 3 or offsets is None:
         require(x.ndim == 3 or is_decode, BATCH, stop=True)
         require(x.numel() > 0, BATCH)
         if offsets is not None:
             require(len(offsets) == x.shape[0] + 1, common.LENGTH_COUNT)
-        counts: list[int] = [x.shape[1] if x.ndim == 3 else 1] * x.shape[0]
-        return counts
+        return
     require(len(offsets) > 0, BATCH, stop=True)
     require(dtype(offsets) in ("int32", "int64"), atb.INDEX_DTYPE)
     if is_decode:
@@ -84,7 +83,13 @@ def request_lengths(x: Array, offsets: Array | None, is_decode: bool) -> list[in
     if is_decode and len(offsets) == x.shape[0] + 1:
         real_lengths = counts[: starts[-1]]
         require(each_between(real_lengths, 1, 1), OFFSETS_IGNORED)
-    return counts
+
+
+def request_lengths(x: Array, offsets: Array | None) -> list[int]:
+    if x.ndim == 3 or offsets is None:
+        counts: list[int] = [x.shape[1] if x.ndim == 3 else 1] * x.shape[0]
+        return counts
+    return differences(offsets)
 
 
 def check_slots(conv_state: Array, indices: Array | None, counts: list[int], pad_slot_id: int) -> None:
@@ -149,7 +154,8 @@ def npu_causal_conv1d_custom(
     require(on_device(output, query_start_loc_opt, cache_indices_opt), ON_NPU)
     require(on_device(initial_state_mode_opt, num_accepted_tokens_opt), ON_NPU)
     atb.check_output(output, x.shape, x)
-    counts = request_lengths(x, query_start_loc_opt, run_mode == 1)
+    check_requests(x, query_start_loc_opt, run_mode == 1)
+    counts = request_lengths(x, query_start_loc_opt)
     if initial_state_mode_opt is not None:
         require(run_mode == 0, MODE)
         check_resuming(initial_state_mode_opt, counts)

@@ -52,7 +52,8 @@ def npu_chunk_gated_delta_rule(
     require(chip() != "310P", CHIP)
     require(beta is not None and scale is not None, checks.NEEDED)
     require(initial_state is not None and actual_seq_lengths is not None, checks.NEEDED, stop=True)
-    require(on_device(query, key, value, beta, initial_state, actual_seq_lengths, g), ON_NPU)
+    require(on_device(query, key, value, beta), ON_NPU)
+    require(on_device(initial_state, actual_seq_lengths, g), ON_NPU)
     state: Array = initial_state
     require(dtype(state) in ("bfloat16", "float32"), common.INPUT_DTYPE)
     if chip() in ("A2", "A3"):

@@ -74,7 +74,8 @@ def npu_recurrent_gated_delta_rule(
 ) -> Array:
     require(beta is not None and scale is not None, checks.NEEDED)
     require(actual_seq_lengths is not None and ssm_state_indices is not None, checks.NEEDED, stop=True)
-    require(on_device(query, key, value, state, beta, g, gk), ON_NPU)
+    require(on_device(query, key, value, state), ON_NPU)
+    require(on_device(beta, g, gk), ON_NPU)
     require(on_device(actual_seq_lengths, ssm_state_indices, num_accepted_tokens), ON_NPU)
     require(dtype(state) in ("bfloat16", "float32"), common.INPUT_DTYPE)
     require(contiguous(state), atb.WRITTEN_STRIDED)

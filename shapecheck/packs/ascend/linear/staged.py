@@ -11,6 +11,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend.attention.checks import LENGTHS_FORM
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.linear import arithmetic, checks
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import paging
@@ -157,6 +158,8 @@ def chunk_fwd_o(
         require(h.shape[2:-1] == (chunks, k.shape[3]), CHUNKS)
     if cu_seqlens is not None:
         check_chunk_indices(cu_seqlens, chunk_indices, size)
+    if g_gamma is not None or transpose_state_layout:
+        skip("g_gamma and transpose_state_layout")
     return tensor(v.shape, v.dtype)
 
 

@@ -8,6 +8,7 @@ from jaxtyping import Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import group_lists
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.matmul import checks as shared
 from shapecheck.packs.ascend.matmul import groups, operands
 from shapecheck.packs.ascend.matmul.groups import Tensors
@@ -112,6 +113,8 @@ def grouped_matmul_swiglu_quant_weight_nz(
 ) -> tuple[Array, Array, Array]:
     require(dtype(x) == "int8", operands.FORMATS, stop=True)
     width = check_product(x, [weight], [weight_scale], x_scale, group_list, 0, None if bias is None else [bias])
+    if offset is not None:
+        skip("offset")
     return tensor((x.shape[0], width), "int8"), tensor((x.shape[0],), "float32"), tensor((), "float32")
 
 
@@ -146,6 +149,8 @@ def grouped_matmul_swiglu_quant_weight_nz_tensor_list(
     require(dtype(x) == "int8" and dtype(weight[0]) == "int8", operands.FORMATS, stop=True)
     width = check_product(x, weight, weight_scale, x_scale, group_list, 0, None)
     require(width <= 4096, TOO_WIDE)
+    if bias is not None or offset is not None:
+        skip("bias and offset")
     return tensor((x.shape[0], width), "int8"), tensor((x.shape[0],), "float32"), tensor((x.shape[0],), "float32")
 
 
@@ -184,6 +189,8 @@ def grouped_matmul_swiglu_quant_v2(
     check_listed_or_stacked(weight)
     width = check_product(x, weight, weight_scale, x_scale, group_list, group_list_type, weight_assist_matrix)
     check_dequant_mode(dequant_mode, weight[0], weight_scale[0])
+    if smooth_scale is not None or bias is not None or dequant_dtype != 0 or quant_mode != 0 or quant_dtype != 0:
+        skip("smooth_scale, bias, dequant_dtype, quant_mode and quant_dtype")
     return tensor((x.shape[0], width), "int8"), tensor((x.shape[0],), "float32")
 
 
@@ -237,6 +244,8 @@ def npu_grouped_matmul_swiglu_quant_v2(
 ) -> tuple[Array, Array]:
     require(len(weight) == 1 or weight_scale_dtype is not None, groups.PER_EXPERT, stop=True)
     require(bias is None, BIAS)
+    if smooth_scale is not None:
+        skip("smooth_scale")
     if len(weight) > 0 and weight[0].ndim == 5:
         not_covered("a weight that is viewed in the NZ layout")
     check_listed_or_stacked(weight)

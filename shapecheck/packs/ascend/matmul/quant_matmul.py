@@ -149,7 +149,8 @@ def npu_quant_matmul(
 ) -> Array:
     require(2 <= x1.ndim <= 6 and 2 <= x2.ndim <= 6, RANK, stop=True)
     require(dtype(x1) not in common.HALF and dtype(x2) not in common.HALF, NOT_QUANTISED, stop=True)
-    require(on_device(x1, x2, scale, offset, pertoken_scale, bias), ON_NPU)
+    require(on_device(x1, x2, scale), ON_NPU)
+    require(on_device(offset, pertoken_scale, bias), ON_NPU)
     input_format = operands.format_of(x1, x1_dtype)
     weight_format = operands.weight_format(x2, x2_dtype, input_format)
     operands.check_formats(input_format, weight_format)

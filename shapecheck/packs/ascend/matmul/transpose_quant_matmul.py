@@ -7,6 +7,7 @@ from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.matmul import checks as shared
 from shapecheck.packs.ascend.matmul import operands
 from shapecheck.packs.ascend.matmul.transpose_matmul import BIAS, COLUMNS_FIRST, ROWS_FIRST, UNCHANGED
@@ -71,6 +72,8 @@ def npu_transpose_quant_batchmatmul(
     require(x1_scale.shape == (rows, batch, pairs, 2), operands.MX_SCALE)
     scale_shape = (batch, pairs, columns, 2) if weight_order == UNCHANGED else (batch, columns, pairs, 2)
     require(x2_scale.shape == scale_shape, operands.MX_SCALE)
+    if x1_dtype is not None or x2_dtype is not None:
+        skip("x1_dtype and x2_dtype")
     return tensor((rows, batch, columns), result_dtype)
 
 

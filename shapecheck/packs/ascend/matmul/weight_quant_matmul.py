@@ -109,7 +109,8 @@ def npu_weight_quant_batchmatmul(
     inner_precise: int = 0,
     weight_dtype: Any = None,
 ) -> Array:
-    require(on_device(x, weight, antiquant_scale, antiquant_offset, quant_scale, quant_offset, bias), ON_NPU)
+    require(on_device(x, weight, antiquant_scale, antiquant_offset), ON_NPU)
+    require(on_device(quant_scale, quant_offset, bias), ON_NPU)
     if chip() == "310P" and (x.ndim > 2 or weight.ndim > 2):
         not_covered("batch axes, which only 310P takes")
     require(x.ndim == 2, common.RANK, stop=True)

@@ -5,6 +5,7 @@ from jaxtyping import Shaped
 from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import pointers
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.matmul import checks as matmul
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import rules as common
@@ -32,6 +33,8 @@ def batch_matmul_transpose(
     require(tensor_b.shape[0] == tensor_a.shape[1], matmul.BATCH)
     require(tensor_b.shape[1] == tensor_a.shape[2], matmul.INNER_SIZE)
     require(tensor_c.shape == (tensor_a.shape[0], tensor_a.shape[1], tensor_b.shape[2]), common.OUTPUT)
+    if quant_mode is not None:
+        skip("quant_mode")
 
 
 def by_head(x: Array, matrices: Array) -> Array:

@@ -92,7 +92,8 @@ def npu_kv_rmsnorm_rope_cache(
     cache_mode: str = "Norm",
     is_output_kv: bool = False,
 ) -> tuple[Array, Array, Array, Array]:
-    require(on_device(kv, gamma, cos, sin, index, k_cache, ckv_cache, k_rope_scale, c_kv_scale), ON_NPU)
+    require(on_device(kv, gamma, cos, sin, index), ON_NPU)
+    require(on_device(k_cache, ckv_cache, k_rope_scale, c_kv_scale), ON_NPU)
     require(cache_mode in (*BY_TOKEN, "Norm", "PA_BLK_BNSD", "PA_BLK_NZ"), shared.MODE, stop=True)
     if v is not None:
         require(kv.shape[1] in (1, 2, 4, 8), ROW)

@@ -114,7 +114,8 @@ def mla_preprocess(
     kv_cache_out1: Shaped[Array, "..."],
     inner_out: Shaped[Array, "..."],
 ) -> tuple[Array, Array, Array, Array, Array]:
-    require(on_device(hiddenState, gamma1, beta1, gamma2, wuk, kv_cache_out0, kv_cache_out1, slotmapping), ON_NPU)
+    require(on_device(hiddenState, gamma1, beta1, gamma2), ON_NPU)
+    require(on_device(wuk, kv_cache_out0, kv_cache_out1, slotmapping), ON_NPU)
     require(1 <= hiddenState.shape[0] <= 1024, pointers.TOKEN_LIMIT)
     require(contiguous(hiddenState) and contiguous(wuk) and contiguous(slotmapping), pointers.STRIDED)
     require(hiddenState.dtype == gamma1.dtype == gamma2.dtype == wuk.dtype, pointers.REINTERPRETED)

@@ -7,6 +7,7 @@ from jaxtyping import Int64, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.cache.reshape_and_cache import SLOT_COUNT, check_slots
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.mla import caching
 from shapecheck.packs.ascend.mla import checks as shared
 from shapecheck.packs.ascend.mla.batch_matmul_transpose import by_head
@@ -45,7 +46,8 @@ JOINT_CACHE = Rule(
 def check_weights(
     token_x: Array, dq: Array, uq_qr: Array, uk: Array, dkv_kr: Array, gamma_cq: Array, gamma_ckv: Array, sin: Array
 ) -> None:
-    require(on_device(token_x, dq, uq_qr, uk, dkv_kr, gamma_cq, gamma_ckv), ON_NPU)
+    require(on_device(token_x, dq, uq_qr, uk), ON_NPU)
+    require(on_device(dkv_kr, gamma_cq, gamma_ckv), ON_NPU)
     require(dtype(uk) == "bfloat16", common.INPUT_DTYPE)
     require(uk.dtype == gamma_cq.dtype == gamma_ckv.dtype == sin.dtype, common.MIXED_DTYPES)
     require(token_x.dtype == dq.dtype == dkv_kr.dtype, common.MIXED_DTYPES)
@@ -140,6 +142,8 @@ def npu_mla_prolog_v2(
     is_quantised = dtype(token_x) == "int8" and quant_scale_ckv is not None
     query, rotated = queries(token_x, weight_uk, rope_sin, is_quantised)
     scales = tensor((tokens_in(token_x), weight_uk.shape[0], 1) if is_quantised else (1,), "float32")
+    if smooth_scales_cq is not None:
+        skip("smooth_scales_cq")
     return query, rotated, tensor(kv_cache.shape, kv_cache.dtype), tensor(kr_cache.shape, kr_cache.dtype), scales
 
 
@@ -216,6 +220,8 @@ def npu_mla_prolog_v3(
         require(kv_cache.shape[:2] == kr_cache.shape[:2], common.KEY_VALUE)
     check_index(token_x, cache_index, kv_cache)
     query, rotated = queries(token_x, weight_uk, rope_sin, is_quantised)
+    if smooth_scales_cq is not None or actual_seq_len is not None or k_nope_clip_alpha is not None:
+        skip("smooth_scales_cq, actual_seq_len and k_nope_clip_alpha")
     return (
         query,
         rotated,

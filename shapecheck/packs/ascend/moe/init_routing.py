@@ -7,6 +7,7 @@ from jaxtyping import Int32, Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.moe import checks as shared
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import formats
@@ -98,6 +99,8 @@ def npu_moe_init_routing_v2(
     require(active_num <= 0 or active_num >= copies, DROPPED)
     rows = copies if active_num <= 0 else min(active_num, copies)
     groups = 2 * formats.pairs_of_groups(x.shape[1])
+    if x_dtype is not None:
+        skip("x_dtype")
     return (
         tensor((rows, x.shape[1]), x.dtype if quant_mode == PLAIN else MICROSCALED.get(quant_mode, "int8")),
         tensor((copies,), "int32"),

@@ -7,6 +7,7 @@ from jaxtyping import Int32, Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.moe import checks as shared
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import rules as common
@@ -38,6 +39,8 @@ def npu_moe_token_unpermute(
         return tensor((sorted_indices.shape[0], permuted_tokens.shape[1]), permuted_tokens.dtype)
     require(dtype(probs) in shared.FLOATS, common.INPUT_DTYPE)
     require(probs.numel() == sorted_indices.shape[0], shared.TOKENS, stop=True)
+    if restore_shape is not None:
+        skip("restore_shape")
     return tensor((probs.shape[0], permuted_tokens.shape[1]), permuted_tokens.dtype)
 
 

@@ -4,6 +4,7 @@ from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import checks, formats
 from shapecheck.packs.common import rules as common
@@ -29,6 +30,8 @@ def npu_convert_weight_to_int4pack(weight: Shaped[Array, "..."], inner_k_tiles: 
         require(dtype(weight) == "int32", UNPACKED)
         require(weight.ndim == 2, common.RANK)
     require(weight.shape[-1] % 8 == 0, checks.PACKING, stop=True)
+    if inner_k_tiles != 0:
+        skip("inner_k_tiles")
     return tensor((*weight.shape[:-1], weight.shape[-1] // 8), weight.dtype)
 
 

@@ -6,6 +6,7 @@ from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import checks, formats
 from shapecheck.packs.common import rules as common
@@ -44,6 +45,8 @@ def npu_kronecker_quant(
         return checks.quantised(x.shape, "int4"), tensor((tokens,), "float32")
     require(width % 2 == 0, checks.PACKING, stop=True)
     scale = tensor((tokens, formats.pairs_of_groups(height * width), 2), formats.E8M0)
+    if dst_type_max is not None:
+        skip("dst_type_max")
     return tensor(checks.quantised((tokens, height * width), target).shape, target), scale
 
 

@@ -127,7 +127,8 @@ def check_scales(
     group_index: Array | None,
     quant_mode: int,
 ) -> None:
-    require(on_device(x, weight_scale, activation_scale, bias, quant_scale, quant_offset), ON_NPU)
+    require(on_device(x, weight_scale, activation_scale), ON_NPU)
+    require(on_device(bias, quant_scale, quant_offset), ON_NPU)
     require(quant_mode in (0, 1), checks.OPTION, stop=True)
     width = x.shape[-1]
     experts = 1 if group_index is None else group_index.shape[0]
@@ -313,6 +314,8 @@ def npu_swiglu_group_quant(
         scale = tensor((*shape[:-1], shape[-1] // 64, 2), formats.E8M0)
     else:
         scale = tensor((*shape[:-1], shape[-1] // 128), formats.E8M0 if quant_mode == 3 and ue8m0_scale else "float32")
+    if group_size != 128:
+        skip("group_size")
     return checks.quantised(shape, target), scale, tensor(shape, x.dtype)
 
 

@@ -6,6 +6,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend import sources
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.rotary import rotate_by_angle
 from shapecheck.vocabulary import Array, chip, contiguous, dtype, each_at_least, each_at_most, lengths
@@ -86,6 +87,8 @@ def npu_rotary_embedding(
     flat_positions = lengths(positions) if positions.ndim == 1 else lengths(positions.flatten())
     last_row = cos_sin_cache.shape[0] - 1
     require(each_at_least(flat_positions, 0) and each_at_most(flat_positions, last_row), POSITION_RANGE)
+    if chip() == "950":
+        skip("the limits of Ascend 950 on head, block and rotary widths")
 
 
 @reference_for("torch_npu._npu_rotary_embedding", ignored=["head_size"])

@@ -5,6 +5,7 @@ from jaxtyping import Float
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import sources
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.rotary.apply_rotary import MODE
 from shapecheck.packs.common import rotary
@@ -47,6 +48,8 @@ def npu_rotary_mul(
     if chip() != "950":
         require(rotary_mode in ("half", "interleave"), MODE)
         require(self.shape[-1] < 896, WIDTH)
+    if rotate is not None:
+        skip("rotate")
     return tensor(self.shape, self.dtype)
 
 

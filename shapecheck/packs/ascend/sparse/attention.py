@@ -11,6 +11,7 @@ from jaxtyping import Float, Int32, Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.sparse import arithmetic, checks
 from shapecheck.packs.common import rules as common
@@ -164,6 +165,8 @@ def own_kv_quant_sparse_flash_attention(
     checks.check_batch(query, key, actual_seq_lengths_query, actual_seq_lengths_kv, block_table)
     check_indices(query, key, sparse_indices, sparse_block_size, 16)
     check_quantised(query, key, value, rope_head_dim)
+    if key_dequant_scale is not None or value_dequant_scale is not None:
+        skip("key_dequant_scale and value_dequant_scale")
     return results(query, return_softmax_lse)
 
 
@@ -207,6 +210,8 @@ def npu_kv_quant_sparse_flash_attention(
     if chip() in ("A2", "A3"):
         require(sinks is None, checks.OPTION)
     check_quantised(query, key, value, rope_head_dim)
+    if key_dequant_scale is not None or value_dequant_scale is not None:
+        skip("key_dequant_scale and value_dequant_scale")
     return results(query, False)[0]
 
 

@@ -49,6 +49,12 @@ def check_cache(cache: Array, block_ids: list[int], block_items: int) -> None:
     require(each_between(block_ids, 0, cache.numel() // block_items - 1), common.BLOCK_ID)
 
 
+def check_caches(caches: Sequence[Array], layers: int, block_ids: list[int], block_items: int) -> None:
+    for layer in range(len(caches)):
+        if layer < layers:
+            check_cache(caches[layer], block_ids, block_items)
+
+
 @contract_for(NAME)
 def transpose_kv_cache_by_block(
     kCache: Sequence[Array],
@@ -68,8 +74,8 @@ def transpose_kv_cache_by_block(
     block_ids = lengths(blockIDs)
     if splitNum > 1:
         require(distinct(block_ids), REPEATED)
-    for cache in [*kCache[:layerNum], *vCache[:layerNum]]:
-        check_cache(cache, block_ids, blockSize * headNum * headDim)
+    check_caches(kCache, layerNum, block_ids, blockSize * headNum * headDim)
+    check_caches(vCache, layerNum, block_ids, blockSize * headNum * headDim)
 
 
 @reference_for(NAME)
