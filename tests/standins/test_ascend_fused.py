@@ -155,10 +155,16 @@ def test_the_contract_comes_first(npu):
 @pytest.mark.parametrize("name", ["pse_shift", "antiquant_scale", "kv_padding_size", "key_shared_prefix"])
 def test_what_is_not_modelled_says_so(npu, name):
     q, k = noise(1, 1, 256), noise(1, 8, 128)
+    given = {
+        "pse_shift": {"pse_shift": noise(1, HEADS["num_heads"], 1, 8)},
+        "antiquant_scale": {"antiquant_scale": noise(2)},
+        "kv_padding_size": {"kv_padding_size": torch.tensor([0])},
+        "key_shared_prefix": {"key_shared_prefix": k, "value_shared_prefix": k},
+    }
     with pytest.raises(
         NotImplementedError, match=f"{name} of torch_npu.npu_fused_infer_attention_score is not modelled"
     ):
-        npu.npu_fused_infer_attention_score(q, k, k, **{name: noise(1)}, **HEADS)
+        npu.npu_fused_infer_attention_score(q, k, k, **given[name], **HEADS)
 
 
 def test_only_the_overload_takes_buffers(npu):

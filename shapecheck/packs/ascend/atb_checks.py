@@ -22,6 +22,7 @@ LENGTHS_SHAPE = Rule(
     "lengths are one row for queries and keys alike, or a row of query lengths above a row of key lengths",
     hint="pass torch.stack([query_lengths, key_lengths])",
     source=sources.ATB,
+    messages=("dimNum of seqlen should be 1 or 2", "2D seqlen should have the first dim as 2"),
 )
 ROWS_EXCEEDED = Rule(
     "lengths-exceed-rows",
@@ -40,12 +41,14 @@ MASK_BATCH = Rule(
     "a mask with three axes has one slice for each request",
     hint="pass one mask with two axes for all requests",
     source=sources.ATB,
+    messages=("batch of seqlen and mask should be the same",),
 )
 CACHE_SHAPE = Rule(
     "cache-shape",
     "a cache is (blocks, block_size, heads, width), or (blocks, heads * width / 16, block_size, 16) in the NZ format",
     hint="pass the cache unflattened, with the head counts of this rank; 310P takes only NZ, and int8 NZ ends in 32",
     source=sources.ATB,
+    messages=("key and keycache headSize should be same", "NZ format tensor dim should be aligned to 16"),
 )
 WRITTEN_STRIDED = Rule(
     "written-tensor-strided",

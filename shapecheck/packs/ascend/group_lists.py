@@ -12,12 +12,21 @@ GROUP_LIST = Rule(
     "group_list is an int64 tensor with one entry for each expert of the weight, and at most 1,024",
     hint="count this rank's experts alone, redundant ones included, and leave out a leading zero",
     source=SOURCE,
+    messages=(
+        "161002",
+        "EZ1001",
+        "size of groupList(tensor) ... should be equal to",
+        "Only int64 is supported for groupList",
+        "size of groupList can not be 0",
+        "groupListOptional(tensor) is required",
+    ),
 )
 GROUP_ROWS = Rule(
     "groups-beyond-rows",
     "the groups must lie within the rows of x",
     hint="group_list_type is 0 for running sums and 1 for counts; rows past the last group may be padding",
     source="doc: Ascend/op-plugin 517f2e7, torch_npu-npu_grouped_matmul.md; the kernel does not check it",
+    messages=("the last value of group list(...) must equal with x shape",),
 )
 
 

@@ -1,5 +1,6 @@
 """Rules that Ascend's attention kernels share."""
 
+import dataclasses
 from typing import Any
 
 from shapecheck import Rule, require
@@ -18,6 +19,7 @@ LAYOUT = Rule(
     "the kernel does not know this layout",
     hint="layouts are in capitals, with the output's after an underscore: TND, BNSD_NBSD",
     source=sources.META,
+    messages=("561002", "E89999", "Only support input_layout(BSH, BNSD, BSND, TND)"),
 )
 HEAD_COUNT = Rule(
     "head-count-mismatch",
@@ -25,12 +27,19 @@ HEAD_COUNT = Rule(
     hint="pass the counts per rank; the fused and incremental kernels take a vLLM cache as "
     "(blocks, block_size, heads * width)",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "in query shape must be equal to numHeads(...) in attr",
+        "When page attention is enabled, the axis N of ... must be equal to N2",
+    ),
 )
 BATCH = Rule(
     "batch-size-mismatch",
     "without a block table, query and key have one batch size",
     hint="if key is a paged cache, pass block_table and block_size",
     source=sources.PROMPT,
+    messages=("561002", "E89999", "query batch must be equal to key/value batch"),
 )
 LENGTHS_FORM = Rule(
     "lengths-not-integers",
@@ -44,30 +53,52 @@ LENGTHS_MISSING = Rule(
     hint="key lengths go in actual_seq_lengths_kv for the fused kernel, actual_seq_kvlen for its v2 and for "
     "npu_fusion_attention, and actual_seq_lengths for the incremental kernel",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "actual sequence lengths should not be null",
+        "actual sequence lengths can not be null pointer",
+        "actual sequence lengths is null, it must exist in pageAttention",
+        "actual_seq_lengths_kv cannot be empty",
+    ),
 )
 LENGTH_BOUND = Rule(
     "length-exceeds-axis",
     "no request is longer than the sequence axis",
     hint="outside TND and NTD, lengths are per request, not cumulative",
     source=sources.PROMPT,
+    messages=("561002", "E89999", "actual sequence lengths[...](...) must be in range[0,"),
 )
 TABLE_EMPTY = Rule(
     "block-table-empty",
     "a block table has at least one entry",
     hint="pass block_table=None when there is no cache",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "maxBlockNumPerBatch[...] invalid, can not be 0",
+        "all axes of blockTable must be positive",
+    ),
 )
 CACHE_BLOCKS = Rule(
     "block-size-mismatch",
     "block_size must be that of the cache, whose last axis but one it is",
     hint="view a vLLM cache as (blocks, block_size, heads * width), and pass its block size",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "the dim of key [...] is invalid, which should be",
+        "blockSize of ... must be equal to block_size",
+    ),
 )
 MASK_DTYPE = Rule(
     "mask-dtype",
     "a mask is bool, int8 or uint8, with 1 for 'do not attend'",
     hint="convert an additive mask with (mask != 0)",
     source=sources.INCRE,
+    messages=("561002", "E89999", "maskType should not be float[", "not support atten_mask type"),
 )
 MASK_FLOAT = Rule(
     "mask-is-floating",
@@ -75,12 +106,21 @@ MASK_FLOAT = Rule(
     "warning",
     hint="use a bool or int8 mask",
     source=sources.PROMPT,
+    messages=("561002", "E89999", "maskType should be bool, int8 or uint8"),
 )
 MASK_SHAPE = Rule(
     "mask-shape",
     "a full mask must cover every query row and every key",
     hint="build the mask for the longest request, or use sparse_mode=3 with the 2048 by 2048 mask",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "attenMask KV_S(...) must be larger than sK",
+        "of atten_mask must be greater than or equal to sMax",
+        "of atten_mask must be equal to batchSize",
+        "attenMask dim(...) must be 2 or 3 or 4",
+    ),
 )
 CHIP = Rule(
     "unsupported-on-chip",
@@ -89,6 +129,42 @@ CHIP = Rule(
     "where 310P has this one, it may take the call in float16, or with fewer requests or keys",
     source=sources.INCRE + "; ATB's host checks",
 )
+
+LENGTH_COUNT = dataclasses.replace(
+    common.LENGTH_COUNT,
+    messages=(
+        "561002",
+        "E89999",
+        "actual sequence lengths must equal to 1 or greater than or equal to batch size",
+        "actual sequence lengths size[...] should be greater than q batch",
+        "actual sequence lengths shape size is ... should be bigger or equal to batch size",
+        "the length of actualSequenceLengthQ(...) and actualSequenceLengthKV(...) must be equal",
+        "The element nums of actual_seq_lengths_kv",
+    ),
+)
+TABLE_ROWS = dataclasses.replace(
+    common.TABLE_ROWS,
+    messages=(
+        "561002",
+        "E89999",
+        "block table shape should be",
+        "must match the B-axis of block table",
+        "block_table shape must be [batch_size",
+    ),
+)
+NOT_CUMULATIVE = dataclasses.replace(
+    common.NOT_CUMULATIVE, messages=("561002", "E89999", "actual sequence lengths must be not decreasing")
+)
+HEAD_GROUPS = dataclasses.replace(
+    common.HEAD_GROUPS,
+    messages=(
+        "561002",
+        "E89999",
+        "must be divisible by numKeyValueHeads",
+        "must be an integer multiple of the key/value's heads num",
+    ),
+)
+BLOCK_SIZE = dataclasses.replace(common.BLOCK_SIZE, messages=("561002", "E89999", "input attr blocksize... aligned"))
 
 
 def is_four_bit(array: Array) -> bool:
@@ -116,7 +192,7 @@ def check_dtypes(query: Array, key: Array, value: Array) -> None:
 
 def check_head_counts(heads: int, kv_heads: int) -> None:
     require(heads > 0, HEAD_COUNT, stop=True)
-    require(kv_heads > 0 and heads % kv_heads == 0, common.HEAD_GROUPS, stop=True)
+    require(kv_heads > 0 and heads % kv_heads == 0, HEAD_GROUPS, stop=True)
 
 
 def check_heads(array: Array, layout: str, heads: int) -> None:
@@ -130,7 +206,7 @@ def check_heads(array: Array, layout: str, heads: int) -> None:
 def check_tensors(query: Array, key: Array, value: Array, layout: str, cache: str, heads: int, kv_heads: int) -> None:
     """`cache` is the layout of key and value."""
     require(heads > 0, HEAD_COUNT, stop=True)
-    require(kv_heads > 0 and heads % kv_heads == 0, common.HEAD_GROUPS)
+    require(kv_heads > 0 and heads % kv_heads == 0, HEAD_GROUPS)
     check_heads(query, layout, heads)
     check_heads(key, cache, kv_heads)
     if cache == "NZ":
@@ -162,7 +238,7 @@ def per_request(given: Any, batch: int) -> list[int]:
 def check_length_count(given: Any, batch: int, for_any_batch: tuple[int, ...] = (1,)) -> None:
     require(is_lengths(given), LENGTHS_FORM, stop=True)
     if len(given) not in for_any_batch:
-        require(len(given) >= batch, common.LENGTH_COUNT)
+        require(len(given) >= batch, LENGTH_COUNT)
 
 
 def check_padded_lengths(array: Array, layout: str, given: Any, batch: int) -> None:
@@ -184,9 +260,9 @@ def check_paged(key: Array, block_table: Array, block_size: int, key_lengths: An
     require(key_lengths is not None, LENGTHS_MISSING, stop=True)
     check_length_count(key_lengths, batch)
     require(block_table.numel() > 0, TABLE_EMPTY)
-    require(block_table.shape[0] >= batch, common.TABLE_ROWS)
+    require(block_table.shape[0] >= batch, TABLE_ROWS)
     require(block_size > 0 and key.shape[-2] == block_size, CACHE_BLOCKS, stop=True)
-    require(block_size % (32 if dtype(key) == "int8" else 16) == 0 and block_size <= 1024, common.BLOCK_SIZE)
+    require(block_size % (32 if dtype(key) == "int8" else 16) == 0 and block_size <= 1024, BLOCK_SIZE)
     key_lengths = per_request(key_lengths, batch)
     require(each_at_least(key_lengths, 0), common.NEGATIVE_LENGTH)
     common.check_blocks(block_table, key_lengths, block_size, key.shape[0])

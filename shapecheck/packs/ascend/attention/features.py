@@ -17,7 +17,12 @@ BIAS = Rule(
     "pse_shift is (batch or 1, heads, queries, keys), and may be longer on the last two axes",
     hint="expand the bias over the heads, and make it contiguous",
     source=_MANUAL + " and that of npu_prompt_flash_attention; vllm-ascend#15503",
-    messages=("561002", "The shape of pse_shift must be [1 or", "The shape dim of pse_shift must be 4"),
+    messages=(
+        "561002",
+        "pse shift shape must be",
+        "The shape of pse_shift must be [1 or",
+        "The shape dim of pse_shift must be 4",
+    ),
 )
 SHORT_OF_TABLE = Rule(
     "shorter-than-block-table",
@@ -25,7 +30,11 @@ SHORT_OF_TABLE = Rule(
     "warning",
     hint="pad its last axis to the table's columns times block_size",
     source=_MANUAL,
-    messages=("561002", "last axis of pse_shift must be greater than or equal to maxBlockNumPerBatch"),
+    messages=(
+        "561002",
+        "The shape of pse shift is ... less than sMax",
+        "last axis of pse_shift must be greater than or equal to maxBlockNumPerBatch",
+    ),
 )
 COMBINATION = Rule(
     "features-do-not-combine",
@@ -33,7 +42,12 @@ COMBINATION = Rule(
     "and the last two no block table",
     hint="use BSH, BSND or BNSD for such a call",
     source=_MANUAL + "; " + sources.CHECKERS,
-    messages=("561002", "pseShift must be empty", "When page attention is enabled, ... must both be empty"),
+    messages=(
+        "561002",
+        "When Layout is TND, not support PSE",
+        "pseShift must be empty",
+        "When page attention is enabled, ... must both be empty",
+    ),
 )
 PRECISION = Rule(
     "unknown-inner-precise",

@@ -31,54 +31,94 @@ QUERY_LENGTH = Rule(
     "a packed query has exactly the rows that its lengths cover",
     hint="if query is padded for graph capture, slice it, or add a padding request to the lengths",
     source=sources.PROMPT + "; vllm-ascend#6285",
+    messages=(
+        "561002",
+        "E89999",
+        "queryT(...) must be equal to the last element",
+        "should be equal to the last element of the query's actual sequence lengths",
+        "The last element of actual_seq_lengths(...) must be equal to the T of query",
+    ),
 )
 KV_LENGTH = Rule(
     "kv-length-mismatch",
     "packed keys and values have exactly the rows that their lengths cover",
     hint="if key is padded for graph capture, slice it and value to the real token count",
     source=sources.PROMPT + "; the device error in vllm-ascend#5397",
+    messages=("561002", "E89999", "keyT(...) and valueT(...) must be equal to the last element"),
 )
 SPARSE_MODE = Rule(
     "unknown-sparse-mode",
     "the kernel does not have this sparse_mode",
     hint="0 and 1 use the mask as given, 2 and 3 are causal from top left and bottom right, 4 is a band",
     source=sources.DOC,
+    messages=("561002", "SparseMode only supports 0/1/2/3/4", "Only support sparse 0/3/4/9 when ifa mla"),
 )
 MASK_MISSING = Rule(
     "mask-missing",
     "every sparse_mode but 0 needs a mask",
     hint="pass triu(ones(2048, 2048), 1) as int8 or bool",
     source=sources.FUSED,
+    messages=(
+        "561002",
+        "E89999",
+        "attenMask should not be null when sparse_mode is",
+        "(not 0), atten_mask cannot be empty",
+    ),
 )
 MASK_BATCH = Rule(
     "mask-batch",
     "a mask with a batch axis has one entry for all requests, or one for each",
     hint="build the mask for the batch that the kernel runs, prefills and padding included",
     source=sources.INFERRED,
+    messages=("561002", "E89999", "attenMask batch(...) must be 1 or"),
 )
 TILE_MASK = Rule(
     "mask-not-2048",
     "the causal and band modes take a 2048 by 2048 mask, whatever the lengths",
     hint="pass triu(ones(2048, 2048), 1) as bool",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "attenMask shape must be (2048, 2048)",
+        "atten_mask tensor shape must be [2048, 2048]",
+        "atten_mask must be [2048, 2048]",
+        "please set the atten_mask_shape to [2048,2048]",
+    ),
 )
 ROPE_PAIR = Rule(
     "rope-unpaired",
     "query_rope and key_rope go together",
     hint="pass both or neither",
     source=sources.PROMPT,
+    messages=("561002", "E89999", "Rope exists, they should be both null or exist"),
 )
 ROPE_SHAPE = Rule(
     "rope-shape",
     "a rope tensor has the shape of its query or key, with heads 64 wide",
     hint="apply the same slice and view to both parts",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "queryRope [...] and query [...] must have same",
+        "KeyRopeShape [...] must be",
+        "headDimRope(...) only support 64",
+        "the d axis of rope must be 64",
+    ),
 )
 LATENT_HEADS = Rule(
     "mla-head-count",
     "512-wide MLA takes one key head and up to 128 query heads, a power of two except on Ascend 950",
     hint="pad the query heads to a power of two",
     source=sources.FUSED,
+    messages=(
+        "561002",
+        "E89999",
+        "MLA only support {1, 2, 4, 8, 16, 32, 64, 128}",
+        "heads num(...) only support 1 in MLA",
+        "The value of axis G must be in the range",
+    ),
 )
 LATENT_ROWS = Rule(
     "mla-query-too-long",
@@ -86,6 +126,12 @@ LATENT_ROWS = Rule(
     "warning",
     hint="spread padding tokens over several padding requests",
     source=sources.FUSED + "; vllm-ascend#2509",
+    messages=(
+        "561002",
+        "E89999",
+        "should not be bigger than 16 in MLA",
+        "computed by the query's actual sequence lengths should be in range [0, 16]",
+    ),
 )
 PACKED_WIDTH = Rule(
     "packed-head-size",
@@ -93,6 +139,7 @@ PACKED_WIDTH = Rule(
     "warning",
     hint="use npu_fusion_attention for wider heads",
     source=sources.PROMPT,
+    messages=("561002", "E89999", "must be same equal 192/128/64", "or keyD(...) must be 192, valueD"),
 )
 PACKED_MODE = Rule(
     "packed-sparse-mode",
@@ -100,6 +147,13 @@ PACKED_MODE = Rule(
     "warning",
     hint="use sparse_mode=3 for causal attention",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "When Layout is TND...sparseMode only support 0",
+        "sparseMode = 0...not support attentionMask",
+        "TND/TND_NTD only support noMask when sparse = 0",
+    ),
 )
 SURPLUS_ROWS = Rule(
     "per-request-surplus",
@@ -107,6 +161,13 @@ SURPLUS_ROWS = Rule(
     "warning",
     hint="cut or pad the block table and the key lengths together with the query lengths",
     source=sources.PROMPT + "; vllm-ascend#7986",
+    messages=(
+        "561002",
+        "E89999",
+        "block table shape should be",
+        "dims of actualSeqLenKV(...) should be equal to batch",
+        "must match the B-axis of block table",
+    ),
 )
 QUERY_BEYOND_KEYS = Rule(
     "query-longer-than-keys",
@@ -121,6 +182,12 @@ EMPTY_BAND = Rule(
     "warning",
     hint="for a sliding window pass pre_tokens=window and next_tokens=0",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "The sum of preTokens[...] and nextTokens[...] must be greater than or equal to 0",
+        "nexttoken line should be higher than pretoken line",
+    ),
 )
 CACHE_SIZE = Rule(
     "cache-smaller-than-batch",
@@ -128,6 +195,7 @@ CACHE_SIZE = Rule(
     "warning",
     hint="pass the whole cache, not a slice of it",
     source=sources.PROMPT,
+    messages=("561002", "E89999", "should not less than valid block num"),
 )
 BLOCK_ROUTE = Rule(
     "block-size-not-portable",
@@ -135,6 +203,13 @@ BLOCK_ROUTE = Rule(
     "warning",
     hint="use block_size=128",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "block size(...) should be a multiple of ... when PA enable",
+        "blockSize(...), MLA only support",
+        "only support 128 and 512 in GQA",
+    ),
 )
 LIMITS = Rule(
     "documented-limit",
@@ -142,6 +217,13 @@ LIMITS = Rule(
     "warning",
     hint="split the batch, or pad the head width to a multiple of 16",
     source=sources.DOC,
+    messages=(
+        "561002",
+        "E89999",
+        "heads num(...) should not be more than 256",
+        "T cannot be greater than 1048576",
+        "numHeads / numKeyValueHeads = ... cannot be larger than 64",
+    ),
 )
 DEFAULT_SCALE = Rule(
     "scale-not-set",
@@ -156,12 +238,14 @@ STRIDED = Rule(
     "warning",
     hint="call .contiguous() on the result of split, expand or a slice of the last axis",
     source="device error: vllm-ascend#11790",
+    messages=("561002", "non-contiguous cache is supported only by PageAttention"),
 )
 SURPLUS_ROWS_ON_950 = Rule(
     "surplus-table-rows-refused",
     "Ascend 950 wants exactly one row of the block table per request",
     hint="cut the block table together with the query lengths",
     source="device error: vllm-ascend#7986",
+    messages=("561002", "block_table shape must be [batch_size"),
 )
 
 
@@ -172,18 +256,18 @@ def check_packed_query(query: Array, layout: str, query_lengths: Any, key_length
     ends = lengths(query_lengths)
     token_axis = layouts.TOKEN_AXIS[layout]
     require(ends[0] >= 0, common.NEGATIVE_LENGTH)
-    require(non_decreasing(ends), common.NOT_CUMULATIVE)
+    require(non_decreasing(ends), shared.NOT_CUMULATIVE)
     require(query.shape[token_axis] == ends[-1], QUERY_LENGTH)
     require(len(query_lengths) <= 4096, LIMITS)
 
 
 def check_packed_keys(key: Array, layout: str, query_lengths: Any, key_lengths: Any, sparse_mode: int) -> None:
     require(is_lengths(key_lengths), shared.LENGTHS_FORM, stop=True)
-    require(len(key_lengths) == len(query_lengths), common.LENGTH_COUNT, stop=True)
+    require(len(key_lengths) == len(query_lengths), shared.LENGTH_COUNT, stop=True)
     ends = lengths(key_lengths)
     token_axis = layouts.TOKEN_AXIS[layout]
     require(ends[0] >= 0, common.NEGATIVE_LENGTH)
-    require(non_decreasing(ends), common.NOT_CUMULATIVE)
+    require(non_decreasing(ends), shared.NOT_CUMULATIVE)
     # Grouped-query models pass this by accident on some releases, so it ignores the head counts.
     require(key.shape[token_axis] == ends[-1], KV_LENGTH)
     if sparse_mode == 3:
@@ -280,7 +364,7 @@ def check_call(
         shared.check_paged(key, block_table, block_size, key_lengths, batch)
         check_paged_advice(key, block_table, block_size, key_lengths, batch, mla)
         if packed and on_950:
-            require(len(key_lengths) == batch, common.LENGTH_COUNT)
+            require(len(key_lengths) == batch, shared.LENGTH_COUNT)
         elif packed and (len(key_lengths) == 1 or len(key_lengths) >= batch):
             require(len(key_lengths) == batch, SURPLUS_ROWS)
     elif packed:

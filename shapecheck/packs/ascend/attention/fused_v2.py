@@ -37,6 +37,13 @@ SINK_SHAPE = Rule(
     "there is one sink for each query head",
     hint="under tensor parallelism, pass the sinks of this rank's query heads",
     source=sources.PROMPT,
+    messages=(
+        "561002",
+        "E89999",
+        "must be same equal queryN",
+        "learnable_sink dim(...) must be 1",
+        "The shape of learnable_sink must be equal to axis N",
+    ),
 )
 SINK_LIMITS = Rule(
     "learnable-sink-not-portable",
@@ -44,6 +51,12 @@ SINK_LIMITS = Rule(
     "warning",
     hint="use the TND layout and a bfloat16 model",
     source=sources.DOC,
+    messages=(
+        "561002",
+        "E89999",
+        "learnable_sink only support valueD",
+        "The dtype of learnable_sink must be BFLOAT16 when",
+    ),
 )
 SINK_ON_950 = Rule(
     "learnable-sink-refused-on-950",
@@ -59,6 +72,7 @@ TREE_MASK = Rule(
     "warning",
     hint="pass (batch, rows, rows), or in a packed layout the squares flattened and joined",
     source=sources.DOC,
+    messages=("561002", "sparse_mode(9) is not supported"),
 )
 
 NAME = "torch_npu.npu_fused_infer_attention_score_v2"

@@ -40,12 +40,14 @@ MASK_DTYPE = Rule(
     "this kernel takes a bool or uint8 mask, and not the int8 one of the inference kernels",
     hint="pass mask.bool()",
     source=sources.FUSION,
+    messages=("561002", "invalid attenMask dtype[...], only support bool or uint8"),
 )
 KEEP_PROB = Rule(
     "keep-prob-out-of-range",
     "keep_prob is the share of attention weights that dropout keeps, above 0 and at most 1",
     hint="pass 1 - dropout_p",
     source=sources.FUSION_WRAPPER,
+    messages=("561002", "keepProb value must be in range of (0, 1]"),
 )
 FULL_MASK = Rule(
     "packed-mask-shape",
@@ -53,6 +55,7 @@ FULL_MASK = Rule(
     "warning",
     hint="use sparse_mode=3 with the 2048 by 2048 mask, or no mask for full attention",
     source=sources.FUSION,
+    messages=("561002", "get unsupported atten_mask shape", "atten mask dim should be 2 or 4"),
 )
 MODE_IGNORED = Rule(
     "sparse-mode-ignored",

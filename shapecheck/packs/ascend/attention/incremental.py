@@ -23,6 +23,7 @@ FROZEN_LENGTHS = Rule(
     hint="capture npu_fused_infer_attention_score instead: it takes the lengths as actual_seq_lengths_kv "
     "and scale_value as scale, and returns a pair",
     source="inferred: the kernel has no .out overload to update; vllm-ascend#2901",
+    messages=("npu_incre_flash_attention ... tiling update",),
 )
 CACHE_FORM = Rule(
     "cache-form",
@@ -35,6 +36,7 @@ GROUP_SIZE = Rule(
     "at most 64 query heads share a key head",
     hint="use npu_fused_infer_attention_score",
     source=sources.INCRE,
+    messages=("561002", "GQA does not support groups larger than 64"),
 )
 DECODE_ONLY = Rule(
     "not-plain-decode",

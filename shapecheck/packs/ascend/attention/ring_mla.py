@@ -22,6 +22,7 @@ OPTION = Rule(
     "the kernel does not have this option",
     hint="leave it out for the default; kernel_type_default is documented but refused",
     source=sources.WRAPPERS + " and ATB's ring_mla_operation.cpp",
+    messages=("Ring MLA only supports",),
 )
 TILE_MASK = Rule(
     "mask-not-512",
@@ -40,6 +41,11 @@ PREVIOUS_STEP = Rule(
     "calc_type_default merges with pre_out, (tokens, heads, 128), and prev_lse, float32 (heads, tokens)",
     hint='pass both results of the step before, or start with calc_type="calc_type_first_ring"',
     source=sources.ATB,
+    messages=(
+        "of query and prevOut should be the same",
+        "headNum of query and prevLse should be the same",
+        "nTokens of query and prvLse should be the same",
+    ),
 )
 LARGE_MASK = Rule(
     "mask-larger-than-needed",

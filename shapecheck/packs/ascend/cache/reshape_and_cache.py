@@ -25,6 +25,7 @@ SLOT_COUNT = Rule(
     "each row of key needs exactly one slot",
     hint="slice key, value and the slots to the same tokens, or pad the slots with -1",
     source=sources.ATB,
+    messages=("561002", "numTokens should be same", "Index's shape size must equal with"),
 )
 SLOT_RANGE = Rule(
     "slot-beyond-cache",

@@ -24,18 +24,21 @@ RANKS = Rule(
     "from 2 to 768 ranks, of which this is one, share at most 1,024 experts evenly",
     hint="count redundant experts too, and pass the size and rank of the expert-parallel group",
     source=_TILING,
+    messages=("561002", "epWorldSize is invalid", "moeExpertNum should be divisible by (epWorldSize"),
 )
 BATCH = Rule(
     "dispatch-batch-size",
     "each rank sends from 1 to 512 tokens, each to at most 16 experts",
     hint="give an idle rank a dummy token, and use all-to-all or all-gather for a longer batch",
     source=_TILING,
+    messages=("561002", "xDim0(BS) is invalid"),
 )
 GLOBAL_BATCH = Rule(
     "dispatch-global-batch",
     "global_bs is 0 if all ranks have as many tokens; otherwise it is the ranks times the most that any has",
     hint="size it for the longest batch that takes this path, padding included",
     source=_TILING,
+    messages=("561002", "globalBS is invalid"),
 )
 HIDDEN_SIZE = Rule(
     "dispatch-hidden-size",
@@ -55,12 +58,19 @@ MASK = Rule(
     "x_active_mask is boolean, with an entry for each token or for each of its experts; active tokens come first",
     hint="pad and split the mask as the hidden states are",
     source=DOC,
+    messages=(
+        "561002",
+        "The input of xActiveMask dim",
+        "xActiveMask dataType is invalid",
+        "The Size of xActiveMask should be equal to bs",
+    ),
 )
 MASK_WITH_UNEVEN = Rule(
     "dispatch-mask-with-uneven-batches",
     "ranks with different numbers of tokens cannot pass a mask",
     hint="pad all ranks to one batch and pass global_bs=0, or drop the mask",
     source=_TILING,
+    messages=("561002", "Different bs on different rank cannot work when isActiveMask"),
 )
 REPEATED = Rule(
     "dispatch-expert-repeated",

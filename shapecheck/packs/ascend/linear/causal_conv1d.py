@@ -31,18 +31,25 @@ MODE = Rule(
     "both modes are 0 or 1; only a prefill takes initial_state_mode_opt, and only a decode num_accepted_tokens_opt",
     hint="pass run_mode=0 for a prefill and 1 for a decode, and None for the other's argument",
     source=checks.CONV,
+    messages=("activationMode only supports 0/1", "runMode only supports 0/1", "is only supported in runMode="),
 )
 SIZE = Rule(
     "conv-size",
     "channels come in multiples of 16, and the filter has 2 to 4 taps, or exactly 4 with accepted tokens",
     hint="pass the weight as (taps, channels), with the channels of this rank",
     source=checks.CONV,
+    messages=(
+        "dim must satisfy dim ... for causal_conv1d",
+        "Only support width in [2,4]",
+        "numAcceptedTokens is only supported for width=4",
+    ),
 )
 STATE_LENGTH = Rule(
     "conv-state-too-short",
     "a state holds one token fewer than the filter has taps, and one more for each draft token",
     hint="allocate the state as (slots, taps - 1 + draft tokens, channels)",
     source=checks.CONV,
+    messages=("convStates.shape[1] must be >= width-1",),
 )
 BATCH = Rule(
     "conv-batch-unknown",

@@ -13,6 +13,14 @@ INNER_SIZE = Rule(
     "the two matrices must agree on the axis that is summed over",
     hint="the weight is (inputs, outputs): transpose one that is stored as torch.nn.Linear stores it",
     source=_BOTH,
+    messages=(
+        "161002",
+        "EZ1001",
+        "k dim value of x and weight is not matched",
+        "of x[...] should be equal with dim ... value of weight",
+        "x1 k dim and x2 k dim should be same",
+        "The k of x and weight should be equal",
+    ),
 )
 BATCH = Rule(
     "matmul-batch-mismatch",
@@ -26,18 +34,42 @@ SCALE_SHAPE = Rule(
     "a scale or offset has an entry for each output column, and a per-token scale one for each row",
     hint="flatten it, and slice it as the matrix that it belongs to is sliced",
     source=_BOTH,
+    messages=(
+        "161002",
+        "EZ1001",
+        "should be equal with NDim[...] of weight",
+        "of perTokenScaleOptional should be equal with MDim",
+        "Scale last dim should equal to x2 n dim",
+        "PertokenScaleOptional 1st dim should be equal to x1 m dim",
+        "antiquantScale shape must be",
+    ),
 )
 BIAS_SHAPE = Rule(
     "matmul-bias-shape",
     "a bias is (columns,), or (batch, 1, columns) for a result with three axes",
     hint="slice the bias as the weight is sliced",
     source=QUANTISED,
+    messages=(
+        "161002",
+        "EZ1001",
+        "Bias ... dim should be equal to x2 n dim",
+        "Bias dim-num should equal 3 or 1",
+        "when bias's shape size is",
+    ),
 )
 QUANT_DTYPE = Rule(
     "matmul-quant-dtype",
     "the kernel is not built for a scale, bias or result of this dtype",
     hint="cast a float16 scale to float32; npu_trans_quant_param packs a scale into int64",
     source=_BOTH,
+    messages=(
+        "161002",
+        "EZ1001",
+        "Tensor scale not implemented for",
+        "When the dtype of out is ... scale dtype should be",
+        "x's dtype must be same as antiquantScale's dtype",
+        "antiquantScale dtype does not match with x dtype",
+    ),
 )
 TOO_LONG = Rule(
     "matmul-axis-too-long",
@@ -45,6 +77,14 @@ TOO_LONG = Rule(
     hint="multiply in parts and concatenate, or use torch.bmm; "
     'CANN 9.1 lifts the limit for some calls: if you have it, set versions = {cann = "9.1"}',
     source=_BOTH + "; vllm-ascend#3578, #9780",
+    messages=(
+        "161002",
+        "EZ1001",
+        "should less or equal to 65535",
+        "k,n shouldn't be larger than",
+        "N should be less than 65536",
+        "K should be less than 65536",
+    ),
 )
 NEEDS_NEW_CANN = Rule(
     "matmul-needs-newer-cann",

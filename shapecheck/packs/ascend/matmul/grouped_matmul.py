@@ -36,6 +36,12 @@ MODE = Rule(
     "group_type must be given, as -1, 0 or 2; split_item is 0 to 3, and group_list_type 0 to 2",
     hint="for experts, pass group_type=0 and split_item=2",
     source="source: Ascend/op-plugin 517f2e7, GroupedMatmulKernelNpuOpApi.cpp",
+    messages=(
+        "Requires manual passing group_type",
+        "The group type must be -1, 0 or 2",
+        "Invalid value of split_item",
+        "groupListType shoule be 0 or 1",
+    ),
 )
 SCALES = Rule(
     "grouped-matmul-scales",
@@ -43,6 +49,13 @@ SCALES = Rule(
     hint="pass scale if both operands are quantised alike, and antiquant_scale if the weight is narrower than a "
     "floating-point input; an int32 result needs neither",
     source=group_lists.SOURCE,
+    messages=(
+        "161002",
+        "EZ1001",
+        "scale must not be nullptr in quant",
+        "antiquantScale must not be nullptr in antiquant",
+        "Detected ... inputs is not empty",
+    ),
 )
 LONG_LIST = Rule(
     "too-many-weight-tensors",

@@ -30,6 +30,7 @@ PER_EXPERT = Rule(
     "scales, offsets and biases are listed as the weights are: one stacked tensor, or alike tensors for every expert",
     hint="when the weights are a list of experts, pass the whole list of their scales",
     source=SOURCE,
+    messages=("161002", "EZ1001", "must be equal with weight size[", "should be euqal with groupList length"),
 )
 
 

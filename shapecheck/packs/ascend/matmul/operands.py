@@ -16,6 +16,7 @@ FORMATS = Rule(
     "the kernel does not multiply these two formats",
     hint="a uint8 tensor that holds float4 or hifloat8 must be named so, in the operand's dtype argument",
     source=MANUAL + "; ops-transformer c29bc10, aclnn_grouped_matmul.cpp",
+    messages=("161002", "EZ1001", "there is no matching xDtype and weightDtype pattern"),
 )
 PACKED_AXIS = Rule(
     "packed-axis",

@@ -46,6 +46,7 @@ EMPTY = Rule(
     "warning",
     hint="skip the call when there are no tokens",
     source=shared.QUANTISED,
+    messages=("QuantMatmul not support to process empty tensor",),
 )
 MIXED_MX = Rule(
     "fp8-by-fp4-form",

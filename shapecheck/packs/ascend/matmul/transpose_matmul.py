@@ -19,6 +19,7 @@ PERMUTATION = Rule(
     "perm_x1 is (0, 1, 2) or (1, 0, 2), perm_x2 is (0, 1, 2) or (0, 2, 1), and perm_y is (1, 0, 2)",
     hint="permute the tensor yourself, before or after the call",
     source=shared.TRANSPOSED,
+    messages=("161002", "EZ1001", "the perm of ... should be ["),
 )
 TRANSPOSED_WEIGHT = Rule(
     "transposed-weight-not-portable",
@@ -26,18 +27,26 @@ TRANSPOSED_WEIGHT = Rule(
     "warning",
     hint="transpose the weight once, after loading it",
     source=shared.TRANSPOSED,
+    messages=("161002", "EZ1001", "When x2 is transposed, input scale or batch_split_factor"),
 )
 BIAS = Rule(
     "matmul-bias-unsupported",
     "the kernel declares a bias but does not take one",
     hint="add the bias to the result",
     source=shared.TRANSPOSED,
+    messages=("The bias is not support in TBMM",),
 )
 SPLIT = Rule(
     "batch-split-factor",
     "batch_split_factor is a positive divisor of the batch, and 1 if there is a scale",
     hint="leave it at 1 and view the result",
     source=shared.TRANSPOSED,
+    messages=(
+        "161002",
+        "EZ1001",
+        "batch_split_factor[...] should be",
+        "batch_split_factor should be 1 when the scale is not null",
+    ),
 )
 
 

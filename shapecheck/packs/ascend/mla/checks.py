@@ -18,12 +18,27 @@ ANGLES = Rule(
     "cos and sin have one row for each token, which the heads share, as wide as what it rotates",
     hint="slice or pad cos and sin as the rows are, and split them into decodes and prefills at the same token",
     source=_TILING,
+    messages=(
+        "561002",
+        "EZ9999",
+        "cos or sin shape is invalid",
+        "cos shape is invalid",
+        "cos or sin ... must same as x",
+        "cos or sin seqLength must be 1",
+        "cos or sin numHead must be 1",
+    ),
 )
 WIDTH = Rule(
     "mla-width",
     "except on Ascend 950, the kernel takes a latent of 512 and a rotated part of 64",
     hint="for other widths, use npu_rms_norm and npu_rotary_mul",
     source=_TILING,
+    messages=(
+        "561002",
+        "hiddenDim must be 64",
+        "The 0th axis of input gamma must be equal to",
+        "The D-dimension of input cos must be equal to",
+    ),
 )
 EMPTY = Rule(
     "mla-without-tokens",
@@ -31,6 +46,7 @@ EMPTY = Rule(
     "warning",
     hint="skip the call when there are no tokens",
     source=_TILING,
+    messages=("561002", "axis of input kv should be positive"),
 )
 MODE = Rule(
     "unknown-latent-cache-mode",

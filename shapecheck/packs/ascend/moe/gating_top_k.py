@@ -30,6 +30,11 @@ EXPERTS = Rule(
     "the kernel sorts at most 2,048 experts, and pads each group to a multiple of 32 when it chooses among groups",
     hint="route with torch.topk",
     source=shared.GATING,
+    messages=(
+        "561002",
+        "expert count is: ..., but should not greater than",
+        "group count * group expert count align is",
+    ),
 )
 GROUPS = Rule(
     "gating-groups",
@@ -37,18 +42,26 @@ GROUPS = Rule(
     "a group scored by its best two needs two, and norm_type=2 takes a single group",
     hint="pass 1 for both if the model has no groups, and compare them with the logits' width, not the hidden size",
     source=shared.GATING,
+    messages=(
+        "561002",
+        "k_group is: ..., but should",
+        "is not divisible by k_group",
+        "group expert count is: ... should be greater than 1",
+    ),
 )
 TOP_K = Rule(
     "gating-top-k",
     "k is at least 1, and at most the number of experts in the groups that are kept",
     hint="check that k_group and group_count are not swapped",
     source=shared.GATING,
+    messages=("561002", "k cannot be greater than expert num"),
 )
 BIAS = Rule(
     "gating-bias-shape",
     "the bias has one entry for each expert",
     hint="pass the bias of all experts, not this rank's",
     source=shared.GATING,
+    messages=("561002", "The first dim of bias is: ..., but should be"),
 )
 TABLE = Rule(
     "gating-hash-table",

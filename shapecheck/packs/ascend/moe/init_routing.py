@@ -28,6 +28,7 @@ RANGE = Rule(
     "active_expert_range is a start and an end within expert_num, and within 10,240, or 5,120 with paired counts",
     hint="expert_num counts the experts of all ranks, redundant ones included",
     source=shared.ROUTING,
+    messages=("561002", "expert_start should be less than expert_end", "expert_end should be less than or equal to"),
 )
 SCALE = Rule(
     "routing-scale",

@@ -19,6 +19,11 @@ OPTION = Rule(
     "the kernel does not take this mode, axis or block size, or not with this dtype",
     hint="leave it at its default; float8 is rounded by rint alone",
     source=MANUALS,
+    messages=(
+        "quant_mode only support 0 or 1",
+        "swiglu_mode only support 0, 1 or 2",
+        "inner_precise only support 0 or 1",
+    ),
 )
 PACKING = Rule(
     "packed-width",
@@ -31,6 +36,13 @@ PARAMETER_SHAPE = Rule(
     "a quantiser's scale, offset or bias has an entry for each channel of its input, or if per token for each row",
     hint="shard or slice it as the input is; with groups of rows, pass the scales of every expert",
     source=MANUALS,
+    messages=(
+        "561002",
+        "activation_scale num(...) must be equal to the tokens num",
+        "weight scale shape check failed",
+        "quant scale shape check failed",
+        "The shape size of weight_scale must be equal to the last dimension of x",
+    ),
 )
 PARAMETER_DTYPE = Rule(
     "quant-parameter-dtype",
@@ -46,6 +58,13 @@ UNLISTED = Rule(
     "and float32 beside float16, where a norm's zero points are int32",
     source="doc: Ascend/op-plugin 517f2e7, the pages of npu_grouped_matmul, npu_weight_quant_batchmatmul and "
     "npu_add_rms_norm_quant",
+    messages=(
+        "161002",
+        "EZ1001",
+        "quant case only supports scale",
+        "GMM: bias dtype does not match with required dtype",
+        "biasOptional's dtype should be [DT_FLOAT]",
+    ),
 )
 EMPTY = Rule(
     "quant-input-empty",

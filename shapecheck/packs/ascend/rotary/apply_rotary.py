@@ -36,6 +36,12 @@ POSITIONS = Rule(
     "query, key, cos and sin must hold the same positions, and cos and sin one head",
     hint="look cos and sin up for this step's positions, padding included, and view them as (batch, tokens, 1, width)",
     source=_TILING,
+    messages=(
+        "561002",
+        "all input dim0 must equal",
+        "all input dim1 must equal",
+        "cos and sin shape not equal or rank not four",
+    ),
 )
 WIDTH = Rule(
     "rotary-width-mismatch",
@@ -43,6 +49,7 @@ WIDTH = Rule(
     hint="repeat a half-width table; if the model rotates part of each head, pass only that part. "
     "Ascend 950 and late releases of CANN take a narrower table: name yours in the versions setting",
     source=_TILING + "; vllm-ascend#2847",
+    messages=("561002", "all input dim3 must equal"),
 )
 NOT_PORTABLE = Rule(
     "rotary-not-portable",

@@ -16,18 +16,24 @@ RANK = Rule(
     "query and key are (tokens, heads * width) or (batch, tokens, heads, width)",
     hint="view (tokens, heads, width) as (tokens, heads * width)",
     source=sources.ATB,
+    messages=("tensor[0-1] only support 2 or 4 dimNum",),
 )
 TOKEN_COUNT = Rule(
     "position-count-mismatch",
     "query, key and positions must hold the same tokens",
     hint="slice or pad all three together",
     source=sources.ATB + "; inferred for positions",
+    messages=("ntokens of q/k should be same",),
 )
 HIDDEN_SIZE = Rule(
     "rotary-hidden-size",
     "a key row is whole heads as wide as the table, and a query row is a multiple of a key row",
     hint="for a partial rotation, pass only the rotated part of each head",
     source=sources.ATB,
+    messages=(
+        "hiddenSizeQ should be an integer multiple of hiddenSizeK",
+        "hiddenSizeK should be an integer multiple of headDim",
+    ),
 )
 INTERLEAVED_WIDTH = Rule(
     "interleaved-head-size",

@@ -49,6 +49,7 @@ GROUP = Rule(
     "sparse_block_size is a power of two that divides the block size: up to 128, 16 if quantised, 1 on Ascend 950",
     hint="pass 1 for indices of tokens",
     source=checks.ATTENTION,
+    messages=("561002", "sparseBlockSize should be be in range"),
 )
 
 

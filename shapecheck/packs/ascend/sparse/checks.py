@@ -21,6 +21,12 @@ OPTION = Rule(
     hint="pass sparse_mode 0 or 3 and no window; an indexer takes quant modes 0, and attention takes "
     "attention_mode=2, quant modes 2 and tiles of 128",
     source=ATTENTION,
+    messages=(
+        "561002",
+        "sparseMode must == 0/3",
+        "Tokens should be 9223372036854775807",
+        "attentionMode only support 2",
+    ),
 )
 EMPTY = Rule(
     "sparse-empty",
