@@ -87,7 +87,7 @@ def main():
     parser.add_argument("--patience", type=float, default=math.inf, help="seconds after which a plant's sweep is ended")
     given, options = parser.parse_known_args()
     if not given.plants:
-        report, cost = sweep(given.source, *options)
+        report, cost = sweep(given.source, *options, *["--baseline", given.baseline] * bool(given.baseline))
         print(cost)
         show(report)
         return
