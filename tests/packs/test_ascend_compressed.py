@@ -134,6 +134,14 @@ def test_indexer(ops, kind, scale_kind):
         best = (logits.relu() * weights[row]).sum(1).argsort(descending=True).tolist()
         assert got[row, 0].tolist() == (best + [-1] * 8)[:8]
 
+    batch = {"cu_seqlens_q": offsets(counts), "topk": 8, "quant_mode": 1 if kind == FP8 else 2, "cmp_ratio": 4}
+    batch |= {"seqused_k": ints(*key_lengths) // 4, "cmp_residual_k": ints(*key_lengths) % 4}
+    plan = ops.npu_quant_lightning_indexer_v2_metadata(64, 1, 128, **batch)
+    later, _ = ops.npu_quant_lightning_indexer_v2(
+        query, key, weights, query_scale, key_scale, block_table=table, metadata=plan, **batch
+    )
+    assert later.equal(got)
+
 
 def attended(query, keys, sinks):
     module = SimpleNamespace(num_key_value_groups=len(query), sinks=sinks, training=False)

@@ -133,7 +133,7 @@ def check_alone(layout: str, block_table: Array | None, query_rope: Array | None
     require(block_table is None and query_rope is None, COMBINATION, stop=True)
 
 
-def check_prefix(key_prefix: Array | None, value_prefix: Array | None, length: Any, key: Array, layout: str) -> None:
+def check_prefix(key_prefix: Array, value_prefix: Array, length: Any, key: Array, layout: str) -> None:
     require(key_prefix is not None and value_prefix is not None, PREFIX, stop=True)
     require(key_prefix.ndim == key.ndim and key_prefix.shape[0] == 1, PREFIX, stop=True)
     require(key_prefix.shape[:-1] == value_prefix.shape[:-1] and key_prefix.shape[-1] == key.shape[-1], PREFIX)

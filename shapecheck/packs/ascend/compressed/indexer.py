@@ -9,6 +9,7 @@ from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend.attention.checks import LAYOUT
 from shapecheck.packs.ascend.compressed import checks
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.sparse import arithmetic
 from shapecheck.packs.common import paging
@@ -71,6 +72,7 @@ def npu_vllm_quant_lightning_indexer_metadata(
     require(layout_key == "BSND" or actual_seq_lengths_key is not None, checks.MISSING)
     if actual_seq_lengths_query is not None and actual_seq_lengths_key is not None:
         require(-1 <= len(actual_seq_lengths_query) - len(actual_seq_lengths_key) <= 1, common.LENGTH_COUNT)
+    skip("head_dim, the quantisation modes and sparse_count")
     return plan([checks.PLAN_SIZE], "int32")
 
 

@@ -178,7 +178,7 @@ def npu_grouped_matmul(
     antiquant_scale: Tensors = None,
     antiquant_offset: Tensors = None,
     per_token_scale: Tensors = None,
-    group_list: Array | None = None,
+    group_list: Any = None,
     activation_input: Tensors = None,
     activation_quant_scale: Tensors = None,
     activation_quant_offset: Tensors = None,

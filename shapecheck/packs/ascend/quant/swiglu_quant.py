@@ -94,7 +94,7 @@ def check_input(x: Array, is_tiled_by_group: bool) -> int:
     return width
 
 
-def check_dequantisers(x: Array, weight_scale: Array | None, token_scale: Array | None, groups: int, rows: int) -> None:
+def check_dequantisers(x: Array, weight_scale: Array, token_scale: Array | None, groups: int, rows: int) -> None:
     width = x.shape[-1]
     require(weight_scale is not None, checks.PARAMETER_SHAPE, stop=True)
     require(dtype(weight_scale) == "float32", checks.PARAMETER_DTYPE)
