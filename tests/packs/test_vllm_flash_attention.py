@@ -135,9 +135,25 @@ def test_older_builds_take_fewer_head_sizes(width, rules):
     assert [found(attend, versions={"vllm": v}) for v in ("0.11.1", "0.12.0")] == [rules, ""]
 
 
-def test_flash_attention_4_is_said_to_be_unchecked():
-    outcome = judge(call(VARLEN, FA2 | qkv(512) | {"fa_version": 4}))
-    assert (outcome.findings, list(outcome.skipped.values())) == ([], ["FlashAttention 4 has no contract"])
+@pytest.mark.parametrize(
+    ("changes", "rules"),
+    [
+        (qkv(512), ""),
+        (qkv(320), "unsupported-head-size"),
+        ({"k": t(8, 16, 2, 64, dtype=FP8), "v": t(8, 16, 2, 64, dtype=FP8)}, "mixed-dtypes"),
+        ({"s_aux": t(8, dtype="float32")}, ""),
+        ({"alibi_slopes": t(8, dtype="float32")}, "unsupported-in-fa-version"),
+        ({"seqused_k": ints([33, 5]), "max_seqlen_k": 33}, "block-table-too-narrow"),
+        (qkv(keys=(25,)) | {"block_table": None, "cu_seqlens_k": ints([0, 20, 25])}, ""),
+    ],
+)
+def test_flash_attention_4(changes, rules):
+    assert found(call(VARLEN, FA2 | {"fa_version": 4} | changes)) == rules
+
+
+def test_a_mask_for_flash_attention_4_is_said_to_be_unchecked():
+    outcome = judge(call(VARLEN, FA2 | {"fa_version": 4, "aux_tensors": [t(6)]}))
+    assert (outcome.findings, list(outcome.skipped)) == ([], ["remaining-rules"])
 
 
 @pytest.mark.parametrize(

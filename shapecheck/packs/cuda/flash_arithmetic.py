@@ -22,7 +22,8 @@ class Options:
         sinks: Array | None = None,
     ) -> None:
         self.scale = q.shape[-1] ** -0.5 if scale is None else scale
-        self.left, right = (None if side < 0 else int(side) for side in window or (-1, -1))
+        sides = (-1, -1) if window is None else window
+        self.left, right = (None if side < 0 else int(side) for side in sides)
         self.right = 0 if causal else right
         self.softcap, self.slopes, self.sinks = max(softcap or 0.0, 0.0), slopes, sinks
 

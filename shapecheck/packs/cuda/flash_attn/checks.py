@@ -15,18 +15,21 @@ EMPTY_BATCH = Rule(
     "flash_attn refuses a batch without requests",
     hint="skip the call when there is nothing to attend",
     source=API,
+    messages=("batch size must be positive",),
 )
 PAGE_SIZE = Rule(
     "flash-page-size",
     "flash_attn takes a paged cache only in blocks of a multiple of 256 tokens",
     hint="vLLM's fork takes multiples of 16; the ROCm build takes multiples of 128, so waive this rule there",
     source=API,
+    messages=("Paged KV cache block size must be divisible by 256",),
 )
 SOFTCAP_DROPOUT = Rule(
     "softcap-with-dropout",
     "the kernel has no variant with both soft capping and dropout",
     hint="set dropout_p to 0 for a model with capped logits",
     source=API,
+    messages=("Softcapping does not support dropout",),
 )
 
 
@@ -34,12 +37,13 @@ def check_inputs(q: Array, k: Array, v: Array, batch: int, window_size: Any, ali
     """Any strides and any width up to 256 will do: the wrapper copies and pads."""
     require(window_size is not None and len(window_size) == 2, flash.WINDOW, stop=True)
     require(batch > 0, EMPTY_BATCH, stop=True)
-    require(q.dtype == k.dtype == v.dtype, common.MIXED_DTYPES)
-    require(dtype(q) in common.HALF, common.INPUT_DTYPE)
+    require(q.dtype == k.dtype == v.dtype, flash.MIXED_DTYPES)
+    require(dtype(q) in common.HALF, flash.INPUT_DTYPE)
     require(on_device(q, k, v, alibi_slopes), flash.ON_DEVICE)
     flash.check_heads(q, k, v)
     require(v.shape[-1] == k.shape[-1], flash.VALUE_WIDTH)
-    require(q.shape[-1] <= 256, common.HEAD_SIZE)
+    require(q.shape[-1] <= 256, flash.HEAD_SIZE)
+    flash.check_grid(q, batch)
     if alibi_slopes is not None:
         flash.check_alibi(alibi_slopes, batch, q.shape[-2])
 

@@ -33,24 +33,36 @@ LENGTHS_FORM = Rule(
     "cache_seqlens is an int, or an int32 tensor with one length for each request",
     hint="up to flash-attn 2.8.3 an int works only if the cache has exactly one row for each request",
     source=upstream.API + ", and flash_attn/flash_attn_interface.py",
+    messages=("seqlens_k must have dtype int32",),
 )
 APPEND = Rule(
     "kvcache-append",
     "new keys come with values and cache_seqlens, and both have the shape (batch, new tokens, key heads, width)",
     hint="pass k, v and cache_seqlens together; cache_seqlens says where the new tokens go",
     source=upstream.API,
+    messages=(
+        "is supplied, v... must also be passed in",
+        "is supplied, seqlens_k must also be passed in",
+        "k_new must have shape",
+        "v_new must have shape",
+    ),
 )
 OVERFLOW = Rule(
     "kvcache-overflow",
     "the cached and the new tokens of a request must fit in its row of the cache",
     hint="cache_seqlens counts the tokens before this call; allocate the cache with room for the new ones",
     source=upstream.KERNELS + "; flash-attention#638",
+    messages=("it must have seqlen <= the seqlen of the KV cache",),
 )
 PAGED_OPTIONS = Rule(
     "kvcache-paged-options",
     "a paged cache takes neither cache_batch_idx nor cache_leftpad",
     hint="select and order the requests through the rows of block_table",
     source=upstream.API,
+    messages=(
+        "Paged KVcache does not support cache_batch_idx",
+        "We don't support Paged KV and leftpad_k running at the same time",
+    ),
 )
 CACHE_ROW = Rule(
     "kvcache-row-out-of-range",
@@ -63,6 +75,13 @@ ROTARY = Rule(
     "rotary tables apply to new keys, and are two like tensors of shape (positions, half the rotated width)",
     hint="cover every position of the cache, in the dtype of q, and rotate a multiple of 16 columns of each head",
     source=upstream.API,
+    messages=(
+        "If rotary cos/sin are provided",
+        "If rotary cos is provided, rotary sin must also be provided",
+        "rotary_dim must be <= headdim",
+        "Only rotary dimensions divisible by 16",
+        "cos/sin seqlen must be at least the seqlen of KV cache",
+    ),
 )
 LEFT_PADDING = Rule(
     "kvcache-left-padding",
@@ -76,7 +95,7 @@ def check_append(q: Array, k_cache: Array, k: Array, v: Array, cache_seqlens: An
     require(v is not None and cache_seqlens is not None, APPEND, stop=True)
     expected_shape = (q.shape[0], k.shape[1], k_cache.shape[2], q.shape[3])
     require(k.shape == expected_shape and v.shape == expected_shape, APPEND)
-    require(q.dtype == k.dtype == v.dtype, common.MIXED_DTYPES)
+    require(q.dtype == k.dtype == v.dtype, flash.MIXED_DTYPES)
     require(on_device(k, v), flash.ON_DEVICE)
     token_axis = 1
     require(q.shape[token_axis] <= capacity, OVERFLOW)
@@ -85,7 +104,7 @@ def check_append(q: Array, k_cache: Array, k: Array, v: Array, cache_seqlens: An
 def check_rotary(q: Array, k: Array | None, rotary_cos: Array, rotary_sin: Array, capacity: int) -> None:
     require(k is not None and rotary_sin is not None, ROTARY, stop=True)
     require(rotary_cos.ndim == 2 and rotary_cos.shape == rotary_sin.shape, ROTARY, stop=True)
-    require(q.dtype == rotary_cos.dtype == rotary_sin.dtype, common.MIXED_DTYPES)
+    require(q.dtype == rotary_cos.dtype == rotary_sin.dtype, flash.MIXED_DTYPES)
     require(contiguous(rotary_cos) and contiguous(rotary_sin), flash.NOT_CONTIGUOUS)
     require(on_device(rotary_cos, rotary_sin), flash.ON_DEVICE)
     rotated_width, padded_head_width = 2 * rotary_cos.shape[1], (q.shape[3] + 7) // 8 * 8
@@ -120,6 +139,8 @@ def flash_attn_with_kvcache(
     require(k_cache.stride(-1) == 1 and v_cache.stride(-1) == 1, flash.NOT_CONTIGUOUS)
     require(on_device(cache_batch_idx, cache_leftpad, block_table), flash.ON_DEVICE)
     require(num_splits <= 128, flash.SPLITS)
+    if num_splits > 1:  # The splits take one axis, so requests and heads share the other.
+        require(batch * k_cache.shape[2] <= flash.GRID_LIMIT, flash.GRID)
     capacity = k_cache.shape[1] if block_table is None else block_table.shape[1] * k_cache.shape[1]
     new_tokens = 0 if k is None else k.shape[1]
     if k is not None:
@@ -137,7 +158,7 @@ def flash_attn_with_kvcache(
         total_keys = cache_seqlens + new_tokens
     else:
         require(dtype(cache_seqlens) == "int32" and cache_seqlens.ndim == 1, LENGTHS_FORM, stop=True)
-        require(len(cache_seqlens) == batch, common.LENGTH_COUNT)
+        require(len(cache_seqlens) == batch, flash.LENGTH_COUNT)
         require(contiguous(cache_seqlens), flash.NOT_CONTIGUOUS)
         require(on_device(cache_seqlens), flash.ON_DEVICE)
         require(each_at_least(lengths(cache_seqlens), 0), common.NEGATIVE_LENGTH)
@@ -149,7 +170,7 @@ def flash_attn_with_kvcache(
     if block_table is not None:
         require(k_cache.shape[1] % 256 == 0, upstream.PAGE_SIZE)
         require(cache_batch_idx is None and cache_leftpad is None, PAGED_OPTIONS)
-        require(block_table.shape[0] == batch, common.TABLE_ROWS)
+        require(block_table.shape[0] == batch, flash.TABLE_ROWS)
         require(blocks_in_range(block_table, total_keys, k_cache.shape[1], k_cache.shape[0]), common.BLOCK_ID)
     elif cache_batch_idx is None:
         require(k_cache.shape[0] >= batch, CACHE_ROW)

@@ -8,7 +8,7 @@ from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import merge
 from shapecheck.packs.cuda import flash_checks as flash
 from shapecheck.packs.cuda.flash_arithmetic import quantised
-from shapecheck.vocabulary import Array, contiguous, dtype, itemsize, version_in
+from shapecheck.vocabulary import Array, contiguous, dtype, itemsize, not_covered, on_device, version_in
 
 DTYPES = ("float32", *common.HALF)
 FP8_DTYPES = (flash.FP8, "float8_e4m3fnuz")
@@ -38,24 +38,28 @@ STRIDES = Rule(
     "the kernel steps by one head stride for both parts and one for output, up to vLLM 0.11.1 by the width",
     hint="call .contiguous() on a part that was cut out of a wider result",
     source=_SOURCE + "; vllm#18807",
+    messages=("prefix_output and suffix_output to have matching head strides",),
 )
 OUTPUT_DTYPE = Rule(
     "merge-output-dtype",
     "output has the dtype of the parts, or is fp8 and comes with output_scale",
     hint="allocate output like suffix_output",
     source=_SOURCE,
+    messages=("must match prefix_output dtype", "output_scale is required when output is"),
 )
 WIDTH = Rule(
     "merge-head-width",
     "the kernel moves 16 bytes at a time",
     hint="pad the heads, or use vLLM's Triton kernel",
     source=_SOURCE,
+    messages=("headsize must be multiple of pack_size",),
 )
 CONTEXT = Rule(
     "merge-context-tokens",
     "the tokens with context are the first rows of output, and each needs a row of the prefix",
     hint="count tokens, not keys, and only those of this call",
     source=_SOURCE,
+    messages=("prefix_num_tokens must be <= num_tokens",),
 )
 
 
@@ -86,6 +90,8 @@ def check_merge(
     output_scale: Array | None,
 ) -> None:
     tokens, heads, width = output.shape
+    require(on_device(output, prefix_output, suffix_output, output_scale), flash.ON_DEVICE)
+    require(on_device(prefix_lse, suffix_lse, output_lse), flash.ON_DEVICE)
     require(suffix_output.shape == output.shape, SHAPE)
     if context_tokens is None:
         require(prefix_output.shape == output.shape, SHAPE)
@@ -127,6 +133,24 @@ def merge_attn_states(
     prefill_tokens_with_context: int | None = None,
     output_scale: Array | None = None,
 ) -> None:
+    context_tokens = prefill_tokens_with_context
+    check_merge(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse, context_tokens, output_scale)
+
+
+@contract_for("vllm.v1.attention.ops.merge_attn_states.merge_attn_states", guarded=False)
+def merge_by_platform(
+    output: Shaped[Array, "tokens heads width"],
+    prefix_output: Shaped[Array, "_ _ _"],
+    prefix_lse: Float32[Array, "_ _"],
+    suffix_output: Shaped[Array, "_ _ _"],
+    suffix_lse: Float32[Array, "_ _"],
+    output_lse: Float32[Array, "_ _"] | None = None,
+    prefill_tokens_with_context: int | None = None,
+    output_scale: Array | None = None,
+) -> None:
+    """A guard sees the kernel that this function chooses."""
+    if prefix_output.shape[2] * itemsize(prefix_output) % 16 != 0:
+        not_covered("vLLM merges heads of this width in Triton")
     context_tokens = prefill_tokens_with_context
     check_merge(output, prefix_output, prefix_lse, suffix_output, suffix_lse, output_lse, context_tokens, output_scale)
 

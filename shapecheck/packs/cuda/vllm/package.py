@@ -8,6 +8,7 @@ from shapecheck.extend import Package, Patches
 
 NAME = "vllm.vllm_flash_attn"
 _WRITE, _MERGE = "vllm._custom_ops.reshape_and_cache_flash", "vllm._custom_ops.merge_attn_states"
+_COMPILER = "compile_flash_attn_varlen_func_from_specs"
 
 
 def is_fa_version_supported(fa_version: int, device: Any = None) -> bool:
@@ -38,6 +39,8 @@ def _choose_flash_attention(module: Any, patches: Patches) -> None:
     if sys.modules["torch"].cuda.is_available():
         return
     _give(f"{NAME}.flash_attn_varlen_func", f"{NAME}.get_scheduler_metadata", _WRITE)(module, patches)
+    if not hasattr(module, _COMPILER):  # Only FlashAttention 4 has it; vLLM's other platforms also give None.
+        patches.attribute(module, _COMPILER, None)
     patches.attribute(module, "is_flash_attn_varlen_func_available", lambda: True)
     patches.attribute(
         module, "get_flash_attn_version", lambda requires_alibi=False, *_, **__: 2 if requires_alibi else 3
@@ -49,7 +52,7 @@ Package(
     modules={NAME: _members, f"{NAME}.flash_attn_interface": _members},
     fallbacks={"vllm._custom_ops": dict},
     operators=["_C"],
-    placeholders=rf"{NAME}.*\.(compile_flash_attn_varlen_func_from_specs|flash_attn_with_kvcache|sparse_attn_varlen_func)",
+    placeholders=rf"{NAME}.*\.({_COMPILER}|flash_attn_with_kvcache|sparse_attn_varlen_func)",
     hooks={
         "vllm._custom_ops": _give(_WRITE, _MERGE),
         "vllm.attention.utils.fa_utils": _choose_flash_attention,

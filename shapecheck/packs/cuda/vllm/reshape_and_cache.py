@@ -20,6 +20,7 @@ from shapecheck.vocabulary import (
     itemsize,
     lengths,
     not_covered,
+    on_device,
     version_in,
 )
 
@@ -35,6 +36,7 @@ KIND = Rule(
     "the kernel does not know this kv_cache_dtype",
     hint='pass "auto" for a cache in the dtype of the model',
     source=_SOURCE,
+    messages=("Unsupported data type of kv cache",),
 )
 SHAPE = Rule(
     "cache-write-shape",
@@ -59,6 +61,7 @@ STRIDES = Rule(
     "the kernel takes the heads of a token to be packed, and steps through both caches with the key cache's strides",
     hint="call .contiguous() on key and value, and take both caches as like views, also if their widths differ",
     source=_SOURCE,
+    messages=("key_cache.stride(0) == value_cache.stride(0)",),
 )
 ROWS = Rule(
     "cache-write-rows",
@@ -77,6 +80,10 @@ SCALES = Rule(
     "k_scale and v_scale are float32 tensors of one shape, with one item or, in recent releases, one for each head",
     hint="pass the layer's scale tensors, for this rank's heads",
     source=_SOURCE,
+    messages=(
+        "k_scale and v_scale must be of shape [1] or [num_heads]",
+        "k_scale and v_scale must have the same shape",
+    ),
 )
 SLOT_TWICE = Rule(
     "cache-write-slot-twice",
@@ -85,6 +92,10 @@ SLOT_TWICE = Rule(
     hint="give padding the slot -1",
     source=_SOURCE,
 )
+
+
+def is_nvfp4(kv_cache_dtype: str) -> bool:
+    return isinstance(kv_cache_dtype, str) and kv_cache_dtype.startswith("nvfp4")
 
 
 def check_pair(source: Array, cache: Array, slot_mapping: Array, kv_cache_dtype: str) -> None:
@@ -109,7 +120,13 @@ def check_cache_strides(key_cache: Array, value_cache: Array) -> None:
         require(key_cache.stride(2) == value_cache.stride(2), STRIDES)
 
 
-@contract_for("vllm._custom_ops.reshape_and_cache_flash", aliases=["torch.ops._C_cache_ops.reshape_and_cache_flash"])
+@contract_for(
+    "vllm._custom_ops.reshape_and_cache_flash",
+    aliases=[
+        "torch.ops._C_cache_ops.reshape_and_cache_flash",
+        "vllm.v1.attention.backends.fa_utils.reshape_and_cache_flash",
+    ],
+)
 def reshape_and_cache_flash(
     key: Shaped[Array, "_ _ _"],
     value: Shaped[Array, "_ _ _"],
@@ -120,7 +137,8 @@ def reshape_and_cache_flash(
     k_scale: Shaped[Array, "..."],
     v_scale: Shaped[Array, "..."],
 ) -> None:
-    if str(kv_cache_dtype)[:5] == "nvfp4":
+    require(on_device(key, value, key_cache, value_cache, slot_mapping), flash.ON_DEVICE)
+    if is_nvfp4(kv_cache_dtype):
         not_covered("nvfp4 caches have no contract")
     if version_in("vllm", "<0.11.0"):
         require(kv_cache_dtype in FIRST_KINDS, KIND, stop=True)
@@ -156,6 +174,7 @@ def reshape_and_cache_flash(
     # The scales are read only to quantise.
     if kv_cache_dtype not in PLAIN_KINDS:
         require(dtype(k_scale) == "float32" and dtype(v_scale) == "float32", SCALES)
+        require(on_device(k_scale, v_scale), flash.ON_DEVICE)
 
 
 _FP8 = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}

@@ -34,6 +34,7 @@ SPLIT_BATCH_LIMIT = 992
 UNSPLIT_KEYS = 256
 
 _SOURCE = "source: vllm-project/flash-attention 617264c1, hopper/flash_api.cpp and flash_prepare_scheduler.cu"
+WRONG_SIZE = ("scheduler_metadata must have shape (metadata_size)", "scheduler_metadata dimension 0 must have size")
 _SAME = "give get_scheduler_metadata and flash_attn_varlen_func the same value"
 
 BATCH = Rule(
@@ -41,12 +42,14 @@ BATCH = Rule(
     "a plan is made for exactly the requests that the kernel runs",
     hint="derive batch_size from the offsets that the call gets; a cascade prefix runs as one request",
     source=_SOURCE + "; vllm#17283, vllm#16998",
+    messages=WRONG_SIZE,
 )
 SIZE = Rule(
     "plan-size-mismatch",
     "the size of a plan follows from this call's batch size and the vLLM version",
     hint="plan with this call's batch size, and pass buffer[:n] rather than a whole graph buffer",
     source=_SOURCE + "; vllm#17283",
+    messages=WRONG_SIZE,
 )
 LENGTHS = Rule(
     "plan-lengths-mismatch",
@@ -59,18 +62,21 @@ HEADS = Rule(
     "the plan was made for other heads",
     hint="plan with this layer's head counts and widths, per rank",
     source=_SOURCE + "; vllm-omni#3110",
+    messages=WRONG_SIZE,
 )
 MASK = Rule(
     "plan-mask-mismatch",
     "the plan was made for another causal flag or window",
     hint="layers with different windows need plans of their own",
     source=_SOURCE + "; vllm#17574",
+    messages=WRONG_SIZE,
 )
 SPLITS = Rule(
     "plan-splits-mismatch",
     "the call allocates its buffers for its own num_splits, not the plan's",
     hint=_SAME,
     source=_SOURCE + "; vllm#25490",
+    messages=WRONG_SIZE,
 )
 OPTIONS = Rule("plan-options-mismatch", "the plan was made for another call", hint=_SAME, source=_SOURCE)
 
@@ -93,6 +99,10 @@ def plan_sizes(batch: int, num_splits: int, max_seqlen_k: int, masked: bool) -> 
     return sorted(set(sizes))
 
 
+def sides(window_size: Any) -> tuple[int, int]:
+    return (-1, -1) if window_size is None else (window_size[0], window_size[1])
+
+
 def planned_window(
     window_size: Any, causal: bool, max_seqlen_q: Any, max_seqlen_k: Any, page_size: Any, width: int
 ) -> Any:
@@ -100,7 +110,13 @@ def planned_window(
     return flash.window_of(window_size, causal, integer(max_seqlen_q), integer(max_seqlen_k), keeps_causal)
 
 
-@contract_for(PLANNER, aliases=["vllm.vllm_flash_attn.flash_attn_interface.get_scheduler_metadata"])
+@contract_for(
+    PLANNER,
+    aliases=[
+        "vllm.vllm_flash_attn.flash_attn_interface.get_scheduler_metadata",
+        "vllm.v1.attention.backends.fa_utils.get_scheduler_metadata",
+    ],
+)
 def get_scheduler_metadata(
     batch_size: int,
     max_seqlen_q: Any,
@@ -125,8 +141,8 @@ def get_scheduler_metadata(
 ) -> Array:
     require(batch_size == len(cache_seqlens), BATCH)
     require(on_device(cache_seqlens, cu_seqlens_q), flash.ON_DEVICE)
-    require(num_heads_q % num_heads_kv == 0, common.HEAD_GROUPS)
-    require(dtype(qkv_dtype) in DTYPES, common.INPUT_DTYPE)
+    require(num_heads_q % num_heads_kv == 0, flash.HEAD_GROUPS)
+    require(dtype(qkv_dtype) in DTYPES, flash.INPUT_DTYPE)
     flash.check_used_keys(cache_seqlens, max_seqlen_k)
     if cu_seqlens_q is not None:
         require(len(cu_seqlens_q) == batch_size + 1, BATCH)
@@ -155,7 +171,11 @@ def check_plan(
     batch = len(cu_seqlens_q) - 1
     window = planned_window(window_size, causal, max_seqlen_q, max_seqlen_k, page_size, q.shape[2])
     require(contiguous(metadata), flash.NOT_CONTIGUOUS)
-    allowed_sizes = plan_sizes(batch, num_splits, integer(max_seqlen_k), window != (-1, -1))
+    # Blame does not follow a branch, and so leaves out the many arguments that decide the mask.
+    if window == (-1, -1):
+        allowed_sizes = plan_sizes(batch, num_splits, integer(max_seqlen_k), masked=False)
+    else:
+        allowed_sizes = plan_sizes(batch, num_splits, integer(max_seqlen_k), masked=True)
     require(len(metadata) in allowed_sizes, SIZE)
 
     plan = planned(metadata, PLANNER)
@@ -170,7 +190,9 @@ def check_plan(
     require(plan.num_heads_q == q.shape[1] and plan.num_heads_kv == k.shape[-2], HEADS)
     require(plan.headdim == q.shape[2] and (plan.headdim_v or plan.headdim) == v.shape[-1], HEADS)
     plan_window = planned_window(plan.window_size, plan.causal, max_seqlen_q, max_seqlen_k, page_size, q.shape[2])
-    require(plan_window == window, MASK)
+    if plan_window != window:
+        require(plan.causal == causal, MASK)
+        require(sides(plan.window_size) == sides(window_size), MASK)
     require(plan.num_splits == num_splits, SPLITS)
     require(plan.page_size == page_size, OPTIONS)
     # float16 and bfloat16 plan alike.

@@ -10,7 +10,7 @@ SOURCE = "source: vLLM 1549683e, cache_kernels.cu; the messages in the wheel of 
 
 def check_kind(cache: Array, rows: Array, kv_cache_dtype: str, scale: Array) -> None:
     """`rows` are what goes into the cache, or comes out of it."""
-    if kv_cache_dtype == "fp8_ds_mla" or str(kv_cache_dtype)[:5] == "nvfp4":
+    if kv_cache_dtype == "fp8_ds_mla" or write.is_nvfp4(kv_cache_dtype):
         not_covered("a latent cache with scales in its entries has no contract")
     require(kv_cache_dtype in write.KINDS, write.KIND, stop=True)
     require(dtype(rows) in write.DTYPES, common.INPUT_DTYPE)

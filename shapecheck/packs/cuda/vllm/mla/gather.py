@@ -25,6 +25,7 @@ WIDTH = Rule(
     "the kernel is built for entries of 320 and 576, and in later releases of 512",
     hint="use cp_gather_cache, which takes any width",
     source=mla.SOURCE,
+    messages=("gather_and_maybe_dequant_cache only support",),
 )
 ROWS = Rule(
     "latent-gather-rows",
@@ -68,7 +69,9 @@ def check_requests(cache: Array, dst: Array, table: Array, offsets: Array, start
     common.check_blocks(table, ends, cache.shape[1], cache.shape[0])
 
 
-@contract_for("torch.ops._C_cache_ops.gather_and_maybe_dequant_cache")
+@contract_for(
+    "torch.ops._C_cache_ops.gather_and_maybe_dequant_cache", aliases=["vllm._custom_ops.gather_and_maybe_dequant_cache"]
+)
 def gather_and_maybe_dequant_cache(
     src_cache: Shaped[Array, "..."],
     dst: Shaped[Array, "..."],
@@ -90,7 +93,7 @@ def gather_and_maybe_dequant_cache(
     require(same_values(lengths(token_to_seq)[offsets[0] : offsets[-1]], owners(differences(offsets))), OWNERS)
 
 
-@contract_for("torch.ops._C_cache_ops.cp_gather_cache")
+@contract_for("torch.ops._C_cache_ops.cp_gather_cache", aliases=["vllm._custom_ops.cp_gather_cache"])
 def cp_gather_cache(
     src_cache: Shaped[Array, "..."],
     dst: Shaped[Array, "..."],

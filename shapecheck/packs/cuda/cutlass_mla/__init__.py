@@ -1,0 +1,1 @@
+"""CUTLASS's decoding of latent attention on Blackwell."""

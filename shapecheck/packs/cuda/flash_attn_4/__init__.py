@@ -1,0 +1,1 @@
+"""FlashAttention 4, as `flash_attn.cute`."""

@@ -1,0 +1,1 @@
+"""FlashMLA, in `flash_mla`, vLLM and SGLang."""

@@ -1,0 +1,1 @@
+"""The kernels that score and choose the keys of sparse attention."""

@@ -1,0 +1,1 @@
+"""The attention kernels of SGLang and its kernel packages."""
