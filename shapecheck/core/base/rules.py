@@ -35,4 +35,10 @@ MEMORY_BUDGET = Rule(
     "no one tensor may exceed the memory budget",
     hint="build only the part that the kernel reads, or build it in tiles",
     source="the project's own budget; vllm-ascend#1551",
+    messages=(
+        "NPU out of memory",
+        "CUDA out of memory",
+        "HIP out of memory",
+        "DefaultCPUAllocator: can't allocate memory",
+    ),
 )

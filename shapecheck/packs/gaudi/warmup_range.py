@@ -31,6 +31,7 @@ ORDER = Rule(
     "a bucket range runs from its minimum up to its maximum",
     hint=f"lower {_SETTINGS}_MIN; code that clamps the maximum must clamp the minimum too",
     source=_SOURCE,
+    messages=("Min. batch size cannot be greater than max. batch size", "bucket_min cannot be greater than bucket_max"),
 )
 EMPTY = Rule(
     "bucket-range-empty",

@@ -12,6 +12,7 @@ NEGATIVE_SIZE = Rule(
     "no axis has a negative size",
     hint="if the size is an amount of padding, clamp it at 0",
     source="source: torch raises",
+    messages=("Trying to create tensor with negative dimension", "Dimension size must be non-negative"),
 )
 
 

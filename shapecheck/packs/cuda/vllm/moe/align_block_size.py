@@ -14,6 +14,7 @@ SIZES = Rule(
     "blocks are not empty, and there are at most 992 experts",
     hint="check that num_experts and block_size are not swapped: vLLM's Python function has them the other way round",
     source=moe.ALIGN_SUM,
+    messages=("padded_num_experts must be less than 1024",),
 )
 BUFFERS = Rule(
     "align-buffer-too-short",

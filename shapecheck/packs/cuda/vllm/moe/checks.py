@@ -15,18 +15,27 @@ TOP_K = Rule(
     "a token takes at least one expert, and no more than it can choose from",
     hint="pass the logits of all experts, not this rank's",
     source=ROUTERS,
+    messages=("topk must be <= topk_group * (num_experts / n_group)", "topk must be positive"),
 )
 BIAS = Rule(
     "router-bias-shape",
     "the kernel reads a bias for each expert",
     hint="pass the bias of all experts, not this rank's",
     source=ROUTERS,
+    messages=("bias size mismatch, expected",),
 )
 PADDING = Rule(
     "router-padding-mask",
     "is_padding has a bool for each row of the logits",
     hint="slice, pad or gather the mask together with the hidden states",
     source=ROUTERS,
+    messages=(
+        "is_padding size mismatch",
+        "is_padding tensor must be 1D",
+        "is_padding tensor must be bool",
+        "is_padding must be bool",
+        "is_padding must have one entry per token",
+    ),
 )
 EXPERT_MAP = Rule(
     "expert-map-too-short",

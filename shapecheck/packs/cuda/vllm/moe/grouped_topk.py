@@ -19,18 +19,26 @@ GROUPS = Rule(
     "the experts divide into n_group groups, of which topk_group are kept",
     hint="pass 1 for both if the model has no groups, and check that they are not swapped",
     source=moe.ROUTERS,
+    messages=(
+        "num_experts should be divisible by n_group",
+        "topk_group must be <= n_group",
+        "topk_group must be positive",
+        "n_group must be positive",
+    ),
 )
 LIMIT = Rule(
     "router-too-wide",
     "the kernel takes at most 32 groups, and chooses at most 32 experts",
     hint="route with torch.topk",
     source=moe.ROUTERS,
+    messages=("n_group should be smaller than or equal to 32", "topk should be smaller than or equal to 32"),
 )
 SCORING = Rule(
     "router-scoring",
     "scoring_func is 0 for scores that are taken as they are, or 1 for a sigmoid",
     hint="take a softmax beforehand, and pass 0",
     source=moe.ROUTERS,
+    messages=("scoring_func must be SCORING_NONE",),
 )
 
 
