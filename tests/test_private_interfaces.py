@@ -19,6 +19,10 @@ USES = {
         "torch._dynamo.variables.lists:SizeVariable",
         "torch._subclasses:FakeTensorMode",
     ],
+    "runtime/composites.py": [
+        "torch:ops.aten.add.Tensor._op_dk",
+        "torch:ops.aten.add.Tensor._dispatch_cache",
+    ],
     "runtime/dispatch.py": [
         "torch.utils._python_dispatch:TorchDispatchMode",
         "torch.utils._pytree:tree_leaves",

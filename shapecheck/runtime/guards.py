@@ -14,7 +14,7 @@ from shapecheck.core.base import settings
 from shapecheck.core.base.errors import ContractWarning, suggestion
 from shapecheck.core.base.judgement import Warned
 from shapecheck.core.contracts import loading, registry, signatures
-from shapecheck.runtime import launches, operators, patching
+from shapecheck.runtime import composites, launches, operators, patching
 from shapecheck.runtime.enforce import SelfChecking, warn_once
 from shapecheck.runtime.imports import Watcher, is_loading
 from shapecheck.runtime.kernels import Kernel
@@ -147,6 +147,11 @@ class _Guards:
             kernel = self._kernel(name, launches.signature_for(jit.fn))
             kernel.add_name(name)
             self._patched[id(jit)] = jit, kernel, launches.guard(jit, kernel)
+            return
+        if composite := composites.operator_behind(target):
+            kernel = self._kernel(name, signatures.UNKNOWN)
+            kernel.add_name(name)
+            self._patched[id(target)] = target, kernel, composites.guard(composite, kernel)
             return
         if not callable(target) or patching.is_mock(target) or isinstance(target, patching.Proxy | SelfChecking):
             return
