@@ -21,22 +21,20 @@ _DEVICES = ("CPU", "CUDA", "XPU", "MPS", "Meta", "NestedTensor")
 _OWN_CALLERS = ("shapecheck.packs.", "shapecheck.testing.")
 
 
-def operator_behind(function: Any) -> Any:
-    """The operator to guard in place of `function`, or None."""
-    torch = sys.modules.get("torch")
-    name = getattr(function, "__name__", None)
-    if torch is None or name not in _NAMES or function is not getattr(torch._C._nn, name):
-        return None
-    return getattr(torch.ops.aten, name).default
+def is_composite(function: Any) -> bool:
+    builtins = sys.modules.get("torch._C._nn")
+    return any(function is getattr(builtins, name, False) for name in _NAMES)
 
 
-def guard(operator: Any, kernel: Kernel) -> Undo:
+def guard(function: Any, kernel: Kernel) -> Undo:
     """A composite operator is taken apart at the autograd key, or in inference mode after `BackendSelect`."""
     torch = sys.modules["torch"]
+    operator = getattr(torch.ops.aten, function.__name__).default
     keys = torch.DispatchKey
+    take_apart = functools.partial(operator._op_dk, keys.CompositeImplicitAutograd)
 
     def before_autograd(*args: Any, **kwargs: Any) -> Any:
-        return _call(kernel, functools.partial(operator._op_dk, keys.CompositeImplicitAutograd), args, kwargs)
+        return _call(kernel, take_apart, args, kwargs)
 
     def before_backend(active: Any, *args: Any, **kwargs: Any) -> Any:
         return _call(kernel, functools.partial(operator.redispatch, active.remove(keys.BackendSelect)), args, kwargs)

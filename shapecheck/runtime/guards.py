@@ -148,10 +148,12 @@ class _Guards:
             kernel.add_name(name)
             self._patched[id(jit)] = jit, kernel, launches.guard(jit, kernel)
             return
-        if composite := composites.operator_behind(target):
+        if composites.is_composite(target):
+            if is_loading(sys.modules["torch"]):
+                return
             kernel = self._kernel(name, signatures.UNKNOWN)
             kernel.add_name(name)
-            self._patched[id(target)] = target, kernel, composites.guard(composite, kernel)
+            self._patched[id(target)] = target, kernel, composites.guard(target, kernel)
             return
         if not callable(target) or patching.is_mock(target) or isinstance(target, patching.Proxy | SelfChecking):
             return

@@ -160,7 +160,7 @@ def test_a_program_does_the_same_under_guards(name):
 def test_a_bad_call_is_refused_at_its_line(mode):
     q, k, v = inputs()
     before = counts.calls[SDPA]
-    with guard(), mode(), pytest.raises(ContractViolation, match=r"(?s)key-value-mismatch.*test_torch_attention.py"):
+    with guard(), mode(), pytest.raises(ContractViolation, match=r"(?s)key-value-mismatch.*test_composites.py"):
         bound_early(q, k, v[:, :, :4])
     assert counts.calls[SDPA] == before + 1
     with mode():

@@ -52,6 +52,8 @@ HEAD_GROUPS = replace(common.HEAD_GROUPS, messages=("Number of heads in key and 
 
 
 def broadcast(batch: tuple[Any, ...], other: tuple[Any, ...]) -> tuple[Any, ...]:
+    if batch == other:
+        return batch
     shared = min(len(batch), len(other))
     sizes = list(batch[: len(batch) - shared] + other[: len(other) - shared])
     for axis in range(-shared, 0):
