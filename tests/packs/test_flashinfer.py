@@ -118,7 +118,7 @@ BF16 = {"q": t(6, 8, 64), "paged_kv_cache": t(4, 2, 16, 2, 64)}
         ({"kv_layout": "nhd"}, {}, {}, "wrapper-layout"),
         ({}, {}, cache(2, 4, 16, 2, 64), "wrapper-cache-form"),
         ({}, {}, pair(half(4, 16, 2, 64), half(4, 16, 2, 32)), "wrapper-shape-mismatch"),
-        ({}, {"head_dim_vo": 32}, pair(half(4, 16, 2, 64), half(4, 16, 2, 32)) | {"out": half(6, 8, 32)}, ""),
+        ({}, {"head_dim_vo": 128}, pair(half(4, 16, 2, 64), half(4, 16, 2, 128)) | {"out": half(6, 8, 128)}, ""),
         ({}, ONE_TOKEN, pair(half(4, 2, 64), half(4, 2, 64)), ""),
         ({}, ONE_TOKEN, cache(4, 2, 2, 64), ""),
         ({}, {}, cache(4, 2, 2, 64), "wrapper-shape-mismatch"),
@@ -275,7 +275,7 @@ def test_a_negative_page_is_found_before_the_run():
     [
         (PREFILL, {}, {}, "float16[6, 8, 64]"),
         (PREFILL, {"o_data_type": "bfloat16"}, {"return_lse": True}, "bfloat16[6, 8, 64] float32[6, 8]"),
-        (PREFILL, {"head_dim_vo": 32}, BY_HEAD | pair(KEYS, half(4, 16, 2, 32)), "float16[6, 8, 32] float32[8, 6]"),
+        (PREFILL, {"head_dim_vo": 128}, BY_HEAD | pair(KEYS, half(4, 16, 2, 128)), "float16[6, 8, 128] float32[8, 6]"),
         (DECODE, {}, {"return_lse": True}, "float16[2, 8, 64] float32[2, 8]"),
         (CASCADE, {}, {}, "float16[6, 8, 64]"),
     ],

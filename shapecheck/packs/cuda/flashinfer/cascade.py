@@ -5,9 +5,9 @@ from typing import Any
 from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
-from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
-from shapecheck.vocabulary import Array, lengths, planned, remembered
+from shapecheck.packs.cuda.flashinfer import shared, workspace
+from shapecheck.vocabulary import Array, lengths, planned, remembered, unknown
 
 INIT = "flashinfer.MultiLevelCascadeAttentionWrapper.__init__"
 PLAN = "flashinfer.MultiLevelCascadeAttentionWrapper.plan"
@@ -86,7 +86,9 @@ def plan_batch(
     require(levels == constructed.num_levels, LEVELS, stop=True)
     require(len(paged_kv_indptr_arr) == levels and len(paged_kv_indices_arr) == levels, LEVELS, stop=True)
     require(len(paged_kv_last_page_len) == levels, LEVELS, stop=True)
-    require(num_qo_heads % num_kv_heads == 0, common.HEAD_GROUPS)
+    require(num_qo_heads % num_kv_heads == 0, shared.HEAD_GROUPS)
+    wrappers.check_widths(head_dim, head_dim)
+    require(unknown("the workspace that a cascade needs is not worked out"), workspace.SIZE)
     for level in range(levels):
         level_qo_indptr, level_kv_indptr = qo_indptr_arr[level], paged_kv_indptr_arr[level]
         level_indices, level_last_page_len = paged_kv_indices_arr[level], paged_kv_last_page_len[level]

@@ -8,6 +8,7 @@ from typing import Any
 from shapecheck import Rule, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda.flashinfer import shared
 from shapecheck.vocabulary import (
     Array,
     contiguous,
@@ -17,18 +18,24 @@ from shapecheck.vocabulary import (
     each_between,
     itemsize,
     lengths,
+    non_decreasing,
     not_covered,
     on_device,
     tensor,
+    unknown,
     version_in,
 )
 
 SOURCE = "source: FlashInfer 0.6.18 and 0.7.8, flashinfer/{prefill,decode,cascade,utils}.py and scheduler.cuh"
+LATEST = "source: flashinfer-ai/flashinfer 7ac8e6a8 (0.7.7), "
 UNCHECKED = SOURCE + "; nothing checks it"
 LAYOUTS = ("NHD", "HND")
 BACKENDS = ("auto", "fa2", "fa3")
 # Every plan replaces this attribute, also those of `fast_decode_plan` and its copies, which bypass `plan`.
 PLAN_MARK = "_plan_info"
+# `reset_workspace_buffer` replaces this one, after which the constructor's workspace is no longer in use.
+WORKSPACE_MARK = "_float_workspace_buffer"
+FP8 = ("float8_e4m3fn", "float8_e5m2")
 _INT32 = "torch.cumsum and torch.arange give int64 unless told dtype=torch.int32"
 
 WORKSPACE = Rule(
@@ -36,12 +43,14 @@ WORKSPACE = Rule(
     "the workspace must begin at a multiple of 16 bytes",
     hint="give the wrapper a tensor of its own, or cut it at a multiple of 16 bytes",
     source=SOURCE,
+    messages=("float_workspace_buffer must be 16-byte aligned",),
 )
 LAYOUT = Rule(
     "wrapper-layout",
     'a page is (tokens, heads, width) under kv_layout "NHD", and (heads, tokens, width) under "HND"',
     hint="permute the cache, or construct the wrapper with the other kv_layout",
     source=SOURCE + "; nothing compares the cache with it",
+    messages=("Invalid kv_layout",),
 )
 GRAPH_BUFFERS = Rule(
     "wrapper-graph-buffers",
@@ -49,6 +58,11 @@ GRAPH_BUFFERS = Rule(
     "without it there is no max_total_num_rows",
     hint="each indptr buffer has one entry more than the buffer of last page lengths",
     source=SOURCE,
+    messages=(
+        "should be a torch.Tensor in cuda graph mode",
+        "The length of ...kv_indptr_buf ... should be",
+        "CUDA graph mode requires reserved qo_indptr",
+    ),
 )
 GRAPH_PLAN = Rule(
     "wrapper-graph-plan",
@@ -56,12 +70,25 @@ GRAPH_PLAN = Rule(
     "and the first plan or max_total_num_rows bounds the queries",
     hint="keep a wrapper for each batch size, and plan the largest batch first or declare max_total_num_rows",
     source=SOURCE,
+    messages=(
+        "The batch size should be fixed in cudagraph mode",
+        "The total number of rows in qo_indptr ... cannot exceed",
+        "The length of paged_kv_indices exceeds the allocated buffer size",
+        "The size of indices should be less than or equal to the allocated buffer",
+        "buffer has insufficient or incompatible capacity",
+    ),
 )
 INDEX_FORM = Rule(
     "wrapper-index-form",
     "index arrays are flat, and all are read in the dtype of the page offsets: int32, or for prefill also int64",
     hint=_INT32,
     source=SOURCE + "; csrc/batch_{prefill,decode}.cu",
+    messages=(
+        "metadata must be rank-1",
+        "metadata must have dtype torch.int32",
+        "indptr metadata must start at zero",
+        "CUDA graph reserved ... buffer must have dtype torch.int32",
+    ),
 )
 WIDE_INDEX = Rule(
     "wrapper-index-int64",
@@ -75,12 +102,14 @@ PAGE_COUNT = Rule(
     "the page offsets reach past the end of the page indices",
     hint="the offsets count pages, not tokens",
     source=UNCHECKED,
+    messages=("kv_indices metadata has ... entries but kv_indptr[-1] is",),
 )
 PAGE_ID = Rule(
     "wrapper-page-out-of-range",
     "the kernel would read outside the cache",
     hint="leave padding out of the page indices, and number pages in the planned page_size",
     source=UNCHECKED,
+    messages=("KV cache does not cover the planned CSR page indices",),
 )
 LAST_PAGE = Rule(
     "wrapper-last-page-length",
@@ -93,38 +122,75 @@ CACHE_FORM = Rule(
     "the cache is one tensor with keys and values along its second axis, or a pair of tensors",
     hint="pass (pages, 2, page size, heads, width), or (keys, values) of (pages, page size, heads, width) each",
     source=SOURCE,
+    messages=(
+        "Unrecognized paged_kv_cache type",
+        "When kv_cache is a single tensor, the second dimension must be 1 or 2",
+    ),
 )
 PLANNED_DTYPE = Rule(
     "wrapper-dtype-mismatch",
     "the kernel was chosen for the planned dtypes",
     hint="pass q_data_type and kv_data_type to plan; they default to float16",
     source=SOURCE,
+    messages=(
+        "does not match the ..._data_type ... specified in plan function",
+        "does not match the planned ..._data_type",
+    ),
 )
 PLANNED_ROWS = Rule(
     "wrapper-rows-mismatch",
-    "q has exactly the rows that the plan covers; only releases before 0.6.7 let padding rows through",
+    "q has exactly the rows that the plan covers; only older releases let padding rows through",
     hint="slice the padding off q, and plan again for each batch",
     source=SOURCE,
+    messages=(
+        "q.shape[0] ... does not match qo_indptr[-1]",
+        "q.shape[0] ... does not match batch_size",
+        "q_nope rows and heads must match the planned query shape",
+    ),
 )
 PLANNED_SHAPE = Rule(
     "wrapper-shape-mismatch",
     "the plan was made for other heads, widths or pages",
     hint="plan with this layer's sizes, per rank; layers that differ need wrappers of their own",
     source=UNCHECKED + "; vllm#42650",
+    messages=(
+        "ckv_cache page size must match the planned page_size",
+        "last dimensions do not match planned widths",
+        "last dimension does not match planned split widths",
+    ),
 )
 PLANNED_WINDOW = Rule(
     "wrapper-window-mismatch",
     "the window is part of the plan",
     hint="pass window_left to plan, and keep a wrapper for each window",
     source=SOURCE,
+    messages=("assert window_left == self._window_left",),
+)
+EMPTY_BATCH = Rule(
+    "wrapper-empty-batch",
+    "the planner needs at least one request",
+    hint="leave out attention on a step without requests",
+    source=LATEST + "flashinfer/prefill.py and flashinfer/mla/_batch_mla/_backends/_fa_common.py",
+    messages=("FA MLA native planning requires a nonempty batch",),
+)
+SINKS = Rule(
+    "sinks-form",
+    "attention sinks are one float32 for each query head",
+    hint="keep the sinks in float32, and pass this rank's heads",
+    source=LATEST + "csrc/trtllm_fmha_kernel_launcher.cu",
+    messages=("attention_sinks must be a float tensor", "Invalid ... of sinks: expected"),
 )
 
 
+def size_in_bytes(buffer: Array) -> int:
+    return buffer.numel() * itemsize(buffer)
+
+
 def check_wrapper(workspace: Array, kv_layout: str) -> None:
-    require(kv_layout in LAYOUTS, LAYOUT)
+    require(kv_layout in LAYOUTS, LAYOUT, stop=True)
     if not version_in("flashinfer", "<0.6.15") and workspace.numel() > 0:
         workspace_byte_offset = workspace.storage_offset() * itemsize(workspace)
-        require(workspace_byte_offset % 16 == 0, WORKSPACE)
+        require(workspace_byte_offset % 16 == 0, WORKSPACE, stop=True)
 
 
 def check_buffers(indptr_buffer: Array, indices_buffer: Array, last_page_buffer: Array) -> None:
@@ -133,11 +199,11 @@ def check_buffers(indptr_buffer: Array, indices_buffer: Array, last_page_buffer:
         GRAPH_BUFFERS,
         stop=True,
     )
-    require(len(indptr_buffer) == len(last_page_buffer) + 1, GRAPH_BUFFERS)
+    require(len(indptr_buffer) == len(last_page_buffer) + 1, GRAPH_BUFFERS, stop=True)
 
 
 def check_query_buffer(qo_indptr_buffer: Array, kv_indptr_buffer: Array) -> None:
-    require(qo_indptr_buffer is not None and len(qo_indptr_buffer) == len(kv_indptr_buffer), GRAPH_BUFFERS)
+    require(qo_indptr_buffer is not None and len(qo_indptr_buffer) == len(kv_indptr_buffer), GRAPH_BUFFERS, stop=True)
 
 
 def check_backend(constructed: Any) -> None:
@@ -147,6 +213,35 @@ def check_backend(constructed: Any) -> None:
 
 def check_flat(array: Array) -> None:
     require(array.ndim == 1, INDEX_FORM, stop=True)
+
+
+def check_offsets(offsets: Array) -> None:
+    ends = lengths(offsets)
+    require(ends[0] >= 0, common.NEGATIVE_LENGTH)
+    require(non_decreasing(ends), shared.NOT_CUMULATIVE)
+
+
+def check_dense(index_array: Array, use_cuda_graph: bool) -> None:
+    """Before 0.7.3 a strided array is read as if it were dense, unless a graph's buffer takes it from the device."""
+    if version_in("flashinfer", "<0.7.3"):
+        require(contiguous(index_array) or (use_cuda_graph and on_device(index_array)), shared.NOT_CONTIGUOUS)
+
+
+def check_last_axis(array: Array) -> None:
+    if array.shape[-1] > 1:
+        require(array.stride(-1) == 1, shared.NOT_CONTIGUOUS)
+
+
+def check_widths(head_dim_qk: int, head_dim_vo: int) -> None:
+    """For the prefill kernels. Releases up to 0.7.4 take other widths, and then fault or compute wrongly."""
+    require(head_dim_qk > 0 and head_dim_qk % 64 == 0, shared.HEAD_SIZE)
+    if head_dim_vo != head_dim_qk or head_dim_vo > 256:
+        require(head_dim_vo > 0 and head_dim_vo % (256 if head_dim_vo > 256 else 64) == 0, shared.HEAD_SIZE)
+
+
+def check_no_sinks(sinks: Array | None) -> None:
+    if sinks is not None:
+        require(unknown("what a wrapper does with sinks depends on the backend that it chose"), SINKS)
 
 
 def check_page_dtypes(kv_indptr: Array, kv_indices: Array, last_page_len: Array) -> None:
@@ -165,8 +260,8 @@ def check_pages(kv_indptr: Array, kv_indices: Array, last_page_len: Array, page_
     check_flat(kv_indptr)
     check_flat(kv_indices)
     check_flat(last_page_len)
-    require(len(kv_indptr) == len(last_page_len) + 1, common.LENGTH_COUNT, stop=True)
-    flash.check_offsets(kv_indptr)
+    require(len(kv_indptr) == len(last_page_len) + 1, shared.LENGTH_COUNT, stop=True)
+    check_offsets(kv_indptr)
     require(lengths(kv_indptr)[-1] <= len(kv_indices), PAGE_COUNT)
     pages_in_use = used_pages(kv_indptr, kv_indices)
     require(each_at_least(pages_in_use, 0), PAGE_ID)
@@ -180,8 +275,8 @@ def check_queries(qo_indptr: Array, kv_indptr: Array) -> None:
     if dtype(qo_indptr) == dtype(kv_indptr):
         require(dtype(kv_indptr) in ("int32", "int64"), INDEX_FORM)
         require(dtype(kv_indptr) != "int64", WIDE_INDEX)
-    require(len(qo_indptr) == len(kv_indptr), common.LENGTH_COUNT, stop=True)
-    flash.check_offsets(qo_indptr)
+    require(len(qo_indptr) == len(kv_indptr), shared.LENGTH_COUNT, stop=True)
+    check_offsets(qo_indptr)
 
 
 def check_fit(
@@ -212,11 +307,13 @@ def check_tensors(q: Array, cache: Any) -> None:
         keys, values = cache[0], cache[1]
         require(keys.ndim in (3, 4) and values.ndim in (3, 4), CACHE_FORM, stop=True)
         require(keys.shape[:-1] == values.shape[:-1], common.KEY_VALUE)
-        require(dtype(keys) == dtype(values), common.MIXED_DTYPES)
+        require(dtype(keys) == dtype(values), shared.MIXED_DTYPES)
         require(on_device(q, keys, values), flash.ON_DEVICE)
     else:
         require(cache.ndim in (4, 5) and cache.shape[1] == 2, CACHE_FORM, stop=True)
         require(on_device(q, cache), flash.ON_DEVICE)
+    check_last_axis(q)
+    check_last_axis(part_of(cache, 0))
 
 
 def check_dtypes(q: Array, cache: Any, q_data_type: Any, kv_data_type: Any) -> None:
@@ -266,15 +363,15 @@ def check_outputs(
     result_shape = (q.shape[0], q.shape[1], part_of(cache, 1).shape[-1])
     tokens_by_heads = (q.shape[0], q.shape[1])
     if out is not None:
-        require(out.shape == result_shape, common.OUTPUT)
+        require(out.shape == result_shape, shared.OUTPUT)
         result_dtype = dtype(q) if plan.o_data_type is None else dtype(plan.o_data_type)
-        require(dtype(out) == result_dtype, common.OUTPUT)
+        require(dtype(out) == result_dtype, shared.OUTPUT)
     if lse is not None and heads_first:
         heads_by_tokens = (q.shape[1], q.shape[0])
-        require(lse.shape == heads_by_tokens and dtype(lse) == "float32", common.OUTPUT)
-        require(contiguous(lse), flash.NOT_CONTIGUOUS)
+        require(lse.shape == heads_by_tokens and dtype(lse) == "float32", shared.OUTPUT)
+        require(contiguous(lse), shared.NOT_CONTIGUOUS)
     elif lse is not None:
-        require(lse.shape == tokens_by_heads and dtype(lse) == "float32", common.OUTPUT)
+        require(lse.shape == tokens_by_heads and dtype(lse) == "float32", shared.OUTPUT)
     require(on_device(out, lse), flash.ON_DEVICE)
     if window_left is not None:
         require(window_left == plan.window_left, PLANNED_WINDOW)

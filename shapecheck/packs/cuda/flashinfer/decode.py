@@ -5,9 +5,9 @@ from typing import Any
 from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
-from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
-from shapecheck.vocabulary import Array, dtype, not_covered, planned, remembered, version_in
+from shapecheck.packs.cuda.flashinfer import shared, workspace
+from shapecheck.vocabulary import Array, dtype, not_covered, planned, remembered, unknown, version_in
 
 INIT = "flashinfer.BatchDecodeWithPagedKVCacheWrapper.__init__"
 PLAN = "flashinfer.BatchDecodeWithPagedKVCacheWrapper.plan"
@@ -20,6 +20,7 @@ TENSOR_CORES = Rule(
     "the plain decode kernel takes one token for each request, a few sizes of head group, and no fixed split",
     hint="construct the wrapper with use_tensor_cores=True",
     source=wrappers.SOURCE + "; include/flashinfer/utils.cuh",
+    messages=("Unsupported group_size: ", "fixed_split_size is only supported by tensor core decode"),
 )
 
 
@@ -42,13 +43,15 @@ def construct(
     wrappers.check_wrapper(float_workspace_buffer, kv_layout)
     if use_cuda_graph:
         wrappers.check_buffers(paged_kv_indptr_buffer, paged_kv_indices_buffer, paged_kv_last_page_len_buffer)
-    return remembered()
+    return remembered(wrappers.WORKSPACE_MARK)
 
 
 def check_tokens_per_request(constructed: Any, q_len_per_req: int, head_dim: int) -> None:
     """Without tensor cores. From 0.7.2 the default backend hands several tokens to cuDNN, if the GPU is a Blackwell."""
     if constructed.backend != "auto" or head_dim not in CUDNN_WIDTHS or version_in("flashinfer", "<0.7.2"):
         require(q_len_per_req == 1, TENSOR_CORES)
+    elif q_len_per_req != 1:
+        require(unknown("only a Blackwell GPU takes several tokens for each request here"), TENSOR_CORES)
 
 
 # The options are in the order in which FlashInfer still takes them by position.
@@ -88,15 +91,18 @@ def plan_batch(
     *,
     window_right: int = 0,
     use_token_head_sf: bool = False,
+    is_causal: bool | None = None,
+    v_sf_swizzled: bool = False,
+    has_sinks: bool | None = None,
 ) -> Any:
-    if use_token_head_sf:
+    if use_token_head_sf or v_sf_swizzled:
         not_covered("caches with scales of their own have no contract")
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_pages(indptr, indices, last_page_len, page_size)
     # The plain kernel refuses int64, and with tensor cores the wrapper's own query offsets are int32.
     require(dtype(indptr) == "int32", wrappers.INDEX_FORM)
-    require(num_qo_heads % num_kv_heads == 0, common.HEAD_GROUPS, stop=True)
+    require(num_qo_heads % num_kv_heads == 0, shared.HEAD_GROUPS, stop=True)
     if not constructed.use_tensor_cores:
         check_tokens_per_request(constructed, q_len_per_req, head_dim)
         require(fixed_split_size is None, TENSOR_CORES)
@@ -111,10 +117,60 @@ def plan_batch(
         require(q_len_per_req == first_plan.q_len_per_req, wrappers.GRAPH_PLAN)
     else:
         wrappers.check_page_dtypes(indptr, indices, last_page_len)
+        wrappers.check_dense(indices, False)
+        wrappers.check_dense(last_page_len, False)
+    wrappers.check_dense(indptr, constructed.use_cuda_graph)
+    if seq_lens is not None:
+        require(seq_lens.numel() >= len(last_page_len), shared.LENGTH_COUNT)
+
+    heads, requests = (num_qo_heads, num_kv_heads, head_dim), len(last_page_len)
+    if not constructed.use_tensor_cores:
+        workspace.check_plain_decode(constructed, heads, requests)
+    elif not disable_split_kv and constructed.backend != "fa3":
+        query_type = data_type if q_data_type is None else q_data_type
+        is_fa2 = constructed.backend == "fa2" or (dtype(query_type) not in wrappers.FP8 and q_len_per_req == 1)
+        if fixed_split_size is not None and fixed_split_size > 0:
+            is_certain = is_fa2 and window_left < 0 and not constructed.use_cuda_graph
+            workspace.check_fixed(constructed, heads, [q_len_per_req] * requests, indptr, fixed_split_size, is_certain)
+        else:
+            # From 0.7.3 a decode that fills the GPU is not split, even in a graph.
+            is_certain = is_fa2 and q_len_per_req == 1 and version_in("flashinfer", "<0.7.3")
+            workspace.check_chosen(constructed, heads, requests * q_len_per_req, requests, is_certain)
     return remembered(wrappers.PLAN_MARK)
 
 
-# `forward`, `forward_return_lse` and `run_return_lse` call this method.
+@contract_for("flashinfer.decode.fast_decode_plan", aliases=["flashinfer.fast_decode_plan"])
+def plan_quickly(
+    self: Any,
+    indptr: Shaped[Array, "..."],
+    indices: Shaped[Array, "..."],
+    last_page_len: Shaped[Array, "..."],
+    num_qo_heads: int,
+    num_kv_heads: int,
+    head_dim: int,
+    page_size: int,
+    pos_encoding_mode: str = "NONE",
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    q_data_type: Any = None,
+    kv_data_type: Any = None,
+    data_type: Any = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+    non_blocking: bool = True,
+    fixed_split_size: int | None = None,
+    disable_split_kv: bool = False,
+    q_len_per_req: int = 1,
+    global_override_indptr_cpu: Array | None = None,
+) -> None:
+    require(num_qo_heads % num_kv_heads == 0, shared.HEAD_GROUPS)
+    require(dtype(indptr) == "int32", wrappers.INDEX_FORM)
+    if global_override_indptr_cpu is None:
+        wrappers.check_pages(indptr, indices, last_page_len, page_size)
+    not_covered("fast_decode_plan's use of the wrapper's buffers has no contract")
+
+
 @contract_for(
     "flashinfer.BatchDecodeWithPagedKVCacheWrapper.run",
     aliases=["flashinfer.decode.BatchDecodeWithPagedKVCacheWrapper.run"],
@@ -142,6 +198,7 @@ def run(
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_tensors(q, paged_kv_cache)
+    wrappers.check_no_sinks(sinks)
 
     plan = planned(self, PLAN)
     # The deprecated data_type stands in only for a dtype that is None, which q_data_type is not by default.

@@ -5,9 +5,9 @@ from typing import Any
 from jaxtyping import Shaped
 
 from shapecheck import contract_for, require
-from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
-from shapecheck.vocabulary import Array, lengths, not_covered, planned, remembered
+from shapecheck.packs.cuda.flashinfer import masks, shared, workspace
+from shapecheck.vocabulary import Array, differences, lengths, not_covered, planned, remembered
 
 INIT = "flashinfer.BatchPrefillWithPagedKVCacheWrapper.__init__"
 PLAN = "flashinfer.BatchPrefillWithPagedKVCacheWrapper.plan"
@@ -38,8 +38,8 @@ def construct(
         wrappers.check_buffers(paged_kv_indptr_buf, paged_kv_indices_buf, paged_kv_last_page_len_buf)
         wrappers.check_query_buffer(qo_indptr_buf, paged_kv_indptr_buf)
     else:
-        require(max_total_num_rows is None, wrappers.GRAPH_BUFFERS)
-    return remembered()
+        require(max_total_num_rows is None, wrappers.GRAPH_BUFFERS, stop=True)
+    return remembered(wrappers.WORKSPACE_MARK)
 
 
 @contract_for(
@@ -86,12 +86,19 @@ def plan_batch(
     max_sequence_kv: int | None = None,
     fixed_split_size: int | None = None,
     disable_split_kv: bool = False,
+    uniform_q_len: int | None = None,
+    use_token_head_sf: bool = False,
+    *,
+    v_sf_swizzled: bool = False,
+    has_sinks: bool | None = None,
 ) -> Any:
+    if use_token_head_sf or v_sf_swizzled:
+        not_covered("caches with scales of their own have no contract")
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_pages(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len, page_size)
     wrappers.check_queries(qo_indptr, paged_kv_indptr)
-    require(num_qo_heads % num_kv_heads == 0, common.HEAD_GROUPS)
+    require(num_qo_heads % num_kv_heads == 0, shared.HEAD_GROUPS)
     if constructed.use_cuda_graph:
         wrappers.check_fit(
             paged_kv_indptr,
@@ -107,10 +114,34 @@ def plan_batch(
             require(lengths(qo_indptr)[-1] <= constructed.max_total_num_rows, wrappers.GRAPH_PLAN)
     else:
         wrappers.check_page_dtypes(paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len)
+        wrappers.check_dense(paged_kv_indices, False)
+        wrappers.check_dense(paged_kv_last_page_len, False)
+    wrappers.check_dense(qo_indptr, constructed.use_cuda_graph)
+    wrappers.check_dense(paged_kv_indptr, constructed.use_cuda_graph)
+    if seq_lens is not None:
+        require(seq_lens.numel() >= len(paged_kv_last_page_len), shared.LENGTH_COUNT)
+    value_width = head_dim_qk if head_dim_vo is None else head_dim_vo
+    wrappers.check_widths(head_dim_qk, value_width)
+
+    masks.check_no_items(prefix_len_ptr)
+    is_masked = custom_mask is not None or packed_custom_mask is not None
+    if is_masked:
+        by_request = zip(differences(lengths(paged_kv_indptr)), lengths(paged_kv_last_page_len), strict=False)
+        key_lengths = [max((pages - 1) * page_size + last, 0) for pages, last in by_request]
+        masks.check_mask(constructed, custom_mask, packed_custom_mask, qo_indptr, key_lengths)
+    if not disable_split_kv and constructed.backend != "fa3":
+        is_fa2 = workspace.is_fa2(constructed.backend, is_masked, q_data_type, kv_data_type)
+        heads = (num_qo_heads, num_kv_heads, value_width)
+        if fixed_split_size is not None and fixed_split_size > 0:
+            is_certain = is_fa2 and window_left < 0 and not constructed.use_cuda_graph
+            query_lengths = differences(lengths(qo_indptr))
+            workspace.check_fixed(constructed, heads, query_lengths, paged_kv_indptr, fixed_split_size, is_certain)
+        else:
+            rows = lengths(qo_indptr)[-1] if constructed.max_total_num_rows is None else constructed.max_total_num_rows
+            workspace.check_chosen(constructed, heads, rows, len(qo_indptr) - 1, is_fa2 and not uniform_q_len)
     return remembered(wrappers.PLAN_MARK)
 
 
-# `forward`, `forward_return_lse` and `run_return_lse` call this method.
 @contract_for(
     "flashinfer.BatchPrefillWithPagedKVCacheWrapper.run",
     aliases=["flashinfer.prefill.BatchPrefillWithPagedKVCacheWrapper.run"],
@@ -141,6 +172,7 @@ def run(
     constructed = planned(self, INIT)
     wrappers.check_backend(constructed)
     wrappers.check_tensors(q, paged_kv_cache)
+    wrappers.check_no_sinks(sinks)
 
     plan = planned(self, PLAN)
     kv_data_type = plan.q_data_type if plan.kv_data_type is None else plan.kv_data_type

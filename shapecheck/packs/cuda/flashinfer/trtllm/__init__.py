@@ -1,0 +1,1 @@
+"""The attention kernels of TensorRT-LLM that FlashInfer ships."""
