@@ -87,6 +87,40 @@ def test_a_plan_that_raised_is_not_remembered(wrapper_class):
         wrapper.run(*inputs(2))
 
 
+def test_a_replaced_workspace_is_not_judged_by_the_constructor(wrapper_class, counts):
+    with guard():
+        wrapper = wrapper_class(workspace())
+        wrapper._float_workspace_buffer = workspace()
+        wrapper.plan(*batch(2))
+    assert counts().skipped["workspace-too-small", "the latest __init__ was not seen"]
+
+
+def test_guards_keep_the_metadata_of_an_mla_plan(module):
+    class BatchMLAPagedAttentionWrapper:
+        def __init__(self, float_workspace_buffer):
+            pass
+
+        def plan(self, **options):
+            self._plan_info = []
+
+        def run(self, *, query, kv_cache):
+            return query
+
+    module("flashinfer", BatchMLAPagedAttentionWrapper)
+    offsets, pages, key_lengths = batch(2)[:3]
+    metadata = types.SimpleNamespace(
+        qo_indptr=offsets, kv_indptr=offsets, kv_indices=pages, kv_len_arr=key_lengths, block_tables=None
+    )
+    model = {"num_heads": 4, "head_dim_ckv": 512, "head_dim_kpe": 64, "page_size": 1}
+    with guard():
+        wrapper = BatchMLAPagedAttentionWrapper(torch.empty(2**20, dtype=torch.uint8))
+        wrapper.plan(metadata=metadata, q_data_type=torch.half, kv_data_type=torch.half, **model)
+        query, cache = torch.zeros(2, 4, 576).half(), torch.zeros(2, 1, 576).half()
+        wrapper.run(query=query, kv_cache=cache)
+        assert broken(lambda: wrapper.run(query=query[:1], kv_cache=cache)) == ["wrapper-rows-mismatch"]
+        assert broken(lambda: wrapper.run(query=query, kv_cache=cache[:1])) == ["wrapper-page-out-of-range"]
+
+
 def test_nothing_is_kept_alive(wrapper_class):
     with guard():
         given = [workspace(), *batch(2)]

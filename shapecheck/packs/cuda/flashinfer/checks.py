@@ -173,6 +173,13 @@ EMPTY_BATCH = Rule(
     source=LATEST + "flashinfer/prefill.py and flashinfer/mla/_batch_mla/_backends/_fa_common.py",
     messages=("FA MLA native planning requires a nonempty batch",),
 )
+TILES = Rule(
+    "wrapper-too-many-tiles",
+    "a plan holds 16384 tiles of 128 query heads for MLA, and 131072 of 256 queries of one head for cutlass",
+    hint="prefill in smaller chunks",
+    source=LATEST + "include/flashinfer/attention/scheduler.cuh and flashinfer/prefill.py; little checks it",
+    messages=("FA MLA needs ... work items",),
+)
 SINKS = Rule(
     "sinks-form",
     "attention sinks are one float32 for each query head",

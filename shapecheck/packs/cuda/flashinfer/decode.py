@@ -171,6 +171,35 @@ def plan_quickly(
     not_covered("fast_decode_plan's use of the wrapper's buffers has no contract")
 
 
+def check_run(
+    wrapper: Any,
+    q: Array,
+    paged_kv_cache: Any,
+    out: Array | None = None,
+    lse: Array | None = None,
+    return_lse: bool = False,
+    window_left: int | None = None,
+    q_len_per_req: int | None = None,
+) -> Any:
+    constructed = planned(wrapper, INIT)
+    wrappers.check_backend(constructed)
+    wrappers.check_tensors(q, paged_kv_cache)
+
+    plan = planned(wrapper, PLAN)
+    # The deprecated data_type stands in only for a dtype that is None, which q_data_type is not by default.
+    q_data_type = plan.data_type if plan.q_data_type is None else plan.q_data_type
+    default_kv_type = q_data_type if plan.data_type is None else plan.data_type
+    kv_data_type = default_kv_type if plan.kv_data_type is None else plan.kv_data_type
+    wrappers.check_dtypes(q, paged_kv_cache, q_data_type, kv_data_type)
+    wrappers.check_rows(q, len(plan.last_page_len) * plan.q_len_per_req)
+    if q_len_per_req is not None:
+        require(q_len_per_req == plan.q_len_per_req, wrappers.PLANNED_ROWS)
+    wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim, plan.head_dim)
+    wrappers.check_page_ids(paged_kv_cache, plan.indptr, plan.indices)
+    wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan)
+    return wrappers.result_of(q, paged_kv_cache, plan.o_data_type, return_lse)
+
+
 @contract_for(
     "flashinfer.BatchDecodeWithPagedKVCacheWrapper.run",
     aliases=["flashinfer.decode.BatchDecodeWithPagedKVCacheWrapper.run"],
@@ -195,21 +224,5 @@ def run(
 ) -> Any:
     if kv_cache_sf is not None:
         not_covered("caches with scales of their own have no contract")
-    constructed = planned(self, INIT)
-    wrappers.check_backend(constructed)
-    wrappers.check_tensors(q, paged_kv_cache)
     wrappers.check_no_sinks(sinks)
-
-    plan = planned(self, PLAN)
-    # The deprecated data_type stands in only for a dtype that is None, which q_data_type is not by default.
-    q_data_type = plan.data_type if plan.q_data_type is None else plan.q_data_type
-    default_kv_type = q_data_type if plan.data_type is None else plan.data_type
-    kv_data_type = default_kv_type if plan.kv_data_type is None else plan.kv_data_type
-    wrappers.check_dtypes(q, paged_kv_cache, q_data_type, kv_data_type)
-    wrappers.check_rows(q, len(plan.last_page_len) * plan.q_len_per_req)
-    if q_len_per_req is not None:
-        require(q_len_per_req == plan.q_len_per_req, wrappers.PLANNED_ROWS)
-    wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim, plan.head_dim)
-    wrappers.check_page_ids(paged_kv_cache, plan.indptr, plan.indices)
-    wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan)
-    return wrappers.result_of(q, paged_kv_cache, plan.o_data_type, return_lse)
+    return check_run(self, q, paged_kv_cache, out, lse, return_lse, window_left, q_len_per_req)

@@ -1,55 +1,135 @@
-"""The methods that only call a wrapper's `run`. Guards see that call, so they leave these alone."""
+"""The other methods by which FlashInfer's wrappers are run. Each calls `run`."""
 
 from typing import Any
 
 from jaxtyping import Shaped
 
-from shapecheck import contract_for
+from shapecheck import Rule, contract_for, require
+from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer import decode, prefill, ragged
-from shapecheck.vocabulary import Array
+from shapecheck.vocabulary import Array, not_covered, planned
 
-Queries = Shaped[Array, "tokens heads width"]
-
-
-def unguarded(module: str, method: str) -> Any:
-    return contract_for(f"flashinfer.{method}", aliases=[f"flashinfer.{module}.{method}"], guarded=False)
-
-
-@unguarded("prefill", "BatchPrefillWithPagedKVCacheWrapper.forward")
-def forward_paged(self: Any, q: Queries, paged_kv_cache: Any, *args: Any, **options: Any) -> Any:
-    return prefill.run(self, q, paged_kv_cache)
+WINDOW = Rule(
+    "wrapper-window-not-planned",
+    "the kernel is compiled with a window only if the plan has one, so this window may be ignored",
+    "warning",
+    hint="pass window_left to plan as well",
+    source=wrappers.LATEST + "flashinfer/prefill.py and flashinfer/decode.py",
+)
 
 
-@unguarded("prefill", "BatchPrefillWithPagedKVCacheWrapper.forward_return_lse")
-@unguarded("prefill", "BatchPrefillWithPagedKVCacheWrapper.run_return_lse")
+def method(module: str, name: str, guarded: bool = True) -> Any:
+    return contract_for(f"flashinfer.{name}", aliases=[f"flashinfer.{module}.{name}"], guarded=guarded)
+
+
+def check_window(wrapper: Any, planner: str, window_left: int | None) -> None:
+    """A prefill's custom mask may carry the window in the plan's place."""
+    if window_left is not None and window_left >= 0:
+        plan = planned(wrapper, planner)
+        if planner == decode.PLAN or (plan.custom_mask is None and plan.packed_custom_mask is None):
+            require(window_left < 0 or plan.window_left >= 0, WINDOW)
+
+
+@method("prefill", "BatchPrefillWithPagedKVCacheWrapper.forward")
+def forward_paged(
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
+    paged_kv_cache: Any,
+    causal: bool = False,
+    pos_encoding_mode: str = "NONE",
+    use_fp16_qk_reduction: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+) -> Any:
+    check_window(self, prefill.PLAN, window_left)
+    return prefill.check_run(self, q, paged_kv_cache)
+
+
+@method("prefill", "BatchPrefillWithPagedKVCacheWrapper.forward_return_lse")
 def forward_paged_with_lse(
     self: Any,
-    q: Queries,
+    q: Shaped[Array, "tokens heads width"],
+    paged_kv_cache: Any,
+    causal: bool = False,
+    pos_encoding_mode: str = "NONE",
+    use_fp16_qk_reduction: bool = False,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+) -> Any:
+    check_window(self, prefill.PLAN, window_left)
+    return prefill.check_run(self, q, paged_kv_cache, return_lse=True)
+
+
+@method("prefill", "BatchPrefillWithPagedKVCacheWrapper.run_return_lse", guarded=False)
+def run_paged_with_lse(
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
     paged_kv_cache: Any,
     *args: Any,
     out: Array | None = None,
     lse: Array | None = None,
     lse_layout: str = "NH",
+    window_left: int | None = None,
     kv_cache_sf: Any = None,
     **options: Any,
 ) -> Any:
-    return prefill.run(
-        self, q, paged_kv_cache, out=out, lse=lse, return_lse=True, lse_layout=lse_layout, kv_cache_sf=kv_cache_sf
-    )
+    if kv_cache_sf is not None:
+        not_covered("caches with scales of their own have no contract")
+    return prefill.check_run(self, q, paged_kv_cache, out, lse, True, lse_layout, window_left)
 
 
-@unguarded("prefill", "BatchPrefillWithRaggedKVCacheWrapper.forward")
+@method("prefill", "BatchPrefillWithRaggedKVCacheWrapper.forward")
 def forward_ragged(
-    self: Any, q: Queries, k: Shaped[Array, "_ _ _"], v: Shaped[Array, "_ _ _"], *args: Any, **options: Any
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
+    k: Shaped[Array, "_ _ _"],
+    v: Shaped[Array, "_ _ _"],
+    causal: bool = False,
+    pos_encoding_mode: str = "NONE",
+    use_fp16_qk_reduction: bool = False,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
 ) -> Any:
-    return ragged.run(self, q, k, v)
+    check_window(self, ragged.PLAN, window_left)
+    return ragged.check_run(self, q, k, v)
 
 
-@unguarded("prefill", "BatchPrefillWithRaggedKVCacheWrapper.forward_return_lse")
-@unguarded("prefill", "BatchPrefillWithRaggedKVCacheWrapper.run_return_lse")
+@method("prefill", "BatchPrefillWithRaggedKVCacheWrapper.forward_return_lse")
 def forward_ragged_with_lse(
     self: Any,
-    q: Queries,
+    q: Shaped[Array, "tokens heads width"],
+    k: Shaped[Array, "_ _ _"],
+    v: Shaped[Array, "_ _ _"],
+    causal: bool = False,
+    pos_encoding_mode: str = "NONE",
+    use_fp16_qk_reduction: bool = False,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+) -> Any:
+    check_window(self, ragged.PLAN, window_left)
+    return ragged.check_run(self, q, k, v, return_lse=True)
+
+
+@method("prefill", "BatchPrefillWithRaggedKVCacheWrapper.run_return_lse", guarded=False)
+def run_ragged_with_lse(
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
     k: Shaped[Array, "_ _ _"],
     v: Shaped[Array, "_ _ _"],
     *args: Any,
@@ -59,24 +139,61 @@ def forward_ragged_with_lse(
     kv_cache_sf: Any = None,
     **options: Any,
 ) -> Any:
-    return ragged.run(self, q, k, v, out=out, lse=lse, return_lse=True, lse_layout=lse_layout, kv_cache_sf=kv_cache_sf)
+    if kv_cache_sf is not None:
+        not_covered("caches with scales of their own have no contract")
+    return ragged.check_run(self, q, k, v, out, lse, True, lse_layout)
 
 
-@unguarded("decode", "BatchDecodeWithPagedKVCacheWrapper.forward")
-def forward_decode(self: Any, q: Queries, paged_kv_cache: Any, *args: Any, **options: Any) -> Any:
-    return decode.run(self, q, paged_kv_cache)
+@method("decode", "BatchDecodeWithPagedKVCacheWrapper.forward")
+def forward_decode(
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
+    paged_kv_cache: Any,
+    pos_encoding_mode: str = "NONE",
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+) -> Any:
+    check_window(self, decode.PLAN, window_left)
+    return decode.check_run(self, q, paged_kv_cache)
 
 
-@unguarded("decode", "BatchDecodeWithPagedKVCacheWrapper.forward_return_lse")
-@unguarded("decode", "BatchDecodeWithPagedKVCacheWrapper.run_return_lse")
+@method("decode", "BatchDecodeWithPagedKVCacheWrapper.forward_return_lse")
 def forward_decode_with_lse(
     self: Any,
-    q: Queries,
+    q: Shaped[Array, "tokens heads width"],
+    paged_kv_cache: Any,
+    pos_encoding_mode: str = "NONE",
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    window_left: int = -1,
+    logits_soft_cap: float | None = None,
+    sm_scale: float | None = None,
+    rope_scale: float | None = None,
+    rope_theta: float | None = None,
+) -> Any:
+    check_window(self, decode.PLAN, window_left)
+    return decode.check_run(self, q, paged_kv_cache, return_lse=True)
+
+
+@method("decode", "BatchDecodeWithPagedKVCacheWrapper.run_return_lse", guarded=False)
+def run_decode_with_lse(
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
     paged_kv_cache: Any,
     *args: Any,
     out: Array | None = None,
     lse: Array | None = None,
+    window_left: int | None = None,
     kv_cache_sf: Any = None,
     **options: Any,
 ) -> Any:
-    return decode.run(self, q, paged_kv_cache, out=out, lse=lse, return_lse=True, kv_cache_sf=kv_cache_sf)
+    if kv_cache_sf is not None:
+        not_covered("caches with scales of their own have no contract")
+    return decode.check_run(self, q, paged_kv_cache, out, lse, True, window_left)

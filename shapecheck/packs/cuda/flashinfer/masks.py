@@ -25,6 +25,14 @@ BUFFERS = Rule(
         "mask_indptr_buf must be initialized with a torch.Tensor",
     ),
 )
+PACKED = Rule(
+    "wrapper-packed-mask-batch",
+    "for a mask that comes packed, the plan counts offsets in bits and the kernel in bytes, "
+    "so only the first request finds its part",
+    "warning",
+    hint="pass the unpacked custom_mask",
+    source=SOURCE + "; include/flashinfer/attention/variants.cuh",
+)
 BACKEND = Rule(
     "wrapper-mask-backend",
     "fa3 refuses a custom mask, and cutlass ignores it and a window",
@@ -54,10 +62,11 @@ def check_mask(
     if packed_custom_mask is not None:
         require(dtype(packed_custom_mask) == "uint8", SIZE)
         require(packed_custom_mask.numel() >= packed_bytes, SIZE)
+        require(len(qo_indptr) <= 2, PACKED)
     elif custom_mask is not None:
         require(custom_mask.numel() >= mask_entries, SIZE)
     if constructed.use_cuda_graph:
         mask_buffer, offsets_buffer = constructed.custom_mask_buf, constructed.mask_indptr_buf
         copied_bytes = packed_bytes if packed_custom_mask is None else len(packed_custom_mask)
-        require(mask_buffer is not None and len(mask_buffer) >= copied_bytes, BUFFERS)
-        require(offsets_buffer is not None and len(offsets_buffer) == len(qo_indptr), BUFFERS)
+        require(mask_buffer is not None and mask_buffer.numel() >= copied_bytes, BUFFERS)
+        require(offsets_buffer is not None and offsets_buffer.numel() == len(qo_indptr), BUFFERS)

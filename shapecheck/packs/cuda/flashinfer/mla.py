@@ -55,28 +55,22 @@ KEY_LENGTHS = Rule(
 )
 FP8_CACHE = Rule(
     "mla-wrapper-fp8",
-    "an FP8 cache needs bfloat16 queries, widths of 512 and 64 or 0, and both scales; no other cache takes scales",
+    "an FP8 cache needs bfloat16 queries, widths of 512 and 64 or 0, both scales, and in older releases fa3; "
+    "no other cache takes scales",
     hint="pass ckv_scale and kpe_scale to run exactly when kv_data_type is float8_e4m3fn",
     source=SOURCE,
     messages=(
-        "FP8 kv_data_type for MLA currently only supports",
+        "FP8 kv_data_type for MLA ... only support",
         "required when kv_data_type is FP8",
         "are only valid when kv_data_type is FP8",
     ),
-)
-TILES = Rule(
-    "mla-wrapper-too-many-tiles",
-    "a plan holds 16384 tiles, each with at most 128 heads of the queries of one request",
-    hint="prefill in smaller chunks",
-    source=wrappers.LATEST + "include/flashinfer/attention/scheduler.cuh; before 0.7.0 nothing checks it",
-    messages=("FA MLA needs ... work items",),
 )
 LSE_MODE = Rule(
     "mla-wrapper-lse-mode",
     "a plan from metadata fixes whether the log-sum-exp is returned, and its base",
     hint='plan with lse_mode="base2", or "basee" for return_lse_base_on_e',
     source=SOURCE,
-    messages=("planned LSE mode",),
+    messages=("MLA planned run argument LSE mode mismatch",),
 )
 
 
@@ -153,6 +147,7 @@ def check_batch(
 
 def check_buffer(buffer: Array, index_array: Array, may_be_longer: bool = False) -> None:
     require(buffer is not None, wrappers.GRAPH_BUFFERS, stop=True)
+    require(contiguous(buffer), shared.NOT_CONTIGUOUS)
     if may_be_longer:
         require(len(index_array) <= len(buffer), wrappers.GRAPH_PLAN)
     else:
@@ -181,9 +176,9 @@ def check_plan(
     query_lengths = differences(lengths(qo_indptr)[: len(kv_len_arr) + 1])
     tiles = sum([(rows * num_heads + 127) // 128 for rows in query_lengths])
     if constructed.backend == "auto" and page_size > 1 and not version_in("flashinfer", "<0.7.0"):
-        require(tiles <= MOST_TILES or unknown("on some GPUs another backend takes so large a batch"), TILES)
+        require(tiles <= MOST_TILES or unknown("on some GPUs another backend takes so large a batch"), wrappers.TILES)
     else:
-        require(tiles <= MOST_TILES, TILES)
+        require(tiles <= MOST_TILES, wrappers.TILES)
 
 
 def check_model(backend: str, head_dim_ckv: int, head_dim_kpe: int, q_data_type: Any, kv_data_type: Any) -> None:
@@ -191,8 +186,12 @@ def check_model(backend: str, head_dim_ckv: int, head_dim_kpe: int, q_data_type:
     if dtype(kv_data_type) == flash.FP8:
         require(dtype(q_data_type) == "bfloat16", FP8_CACHE)
         require(head_dim_ckv == 512 and head_dim_kpe in (0, 64), FP8_CACHE)
+        if version_in("flashinfer", "<0.6.18"):
+            require(backend != "fa2", FP8_CACHE)
     else:
         require(dtype(kv_data_type) == dtype(q_data_type), shared.MIXED_DTYPES)
+    if head_dim_ckv > 512 or head_dim_kpe > 64:
+        require(unknown("whether such wide heads fit in shared memory depends on the GPU"), shared.HEAD_SIZE)
     if not version_in("flashinfer", "<0.7.1"):
         require(head_dim_ckv > 0 and head_dim_ckv % 128 == 0, shared.HEAD_SIZE)
         require(head_dim_kpe >= 0 and head_dim_kpe % 64 == 0, shared.HEAD_SIZE)

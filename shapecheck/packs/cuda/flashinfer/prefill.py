@@ -142,6 +142,32 @@ def plan_batch(
     return remembered(wrappers.PLAN_MARK)
 
 
+def check_run(
+    wrapper: Any,
+    q: Array,
+    paged_kv_cache: Any,
+    out: Array | None = None,
+    lse: Array | None = None,
+    return_lse: bool = False,
+    lse_layout: str = "NH",
+    window_left: int | None = None,
+) -> Any:
+    constructed = planned(wrapper, INIT)
+    wrappers.check_backend(constructed)
+    wrappers.check_tensors(q, paged_kv_cache)
+
+    plan = planned(wrapper, PLAN)
+    kv_data_type = plan.q_data_type if plan.kv_data_type is None else plan.kv_data_type
+    wrappers.check_dtypes(q, paged_kv_cache, plan.q_data_type, kv_data_type)
+    wrappers.check_rows(q, lengths(plan.qo_indptr)[-1])
+    value_width = plan.head_dim_qk if plan.head_dim_vo is None else plan.head_dim_vo
+    wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim_qk, value_width)
+    wrappers.check_page_ids(paged_kv_cache, plan.paged_kv_indptr, plan.paged_kv_indices)
+    heads_first = return_lse and lse_layout == "HN"
+    wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan, heads_first)
+    return wrappers.result_of(q, paged_kv_cache, plan.o_data_type, return_lse, heads_first)
+
+
 @contract_for(
     "flashinfer.BatchPrefillWithPagedKVCacheWrapper.run",
     aliases=["flashinfer.prefill.BatchPrefillWithPagedKVCacheWrapper.run"],
@@ -169,18 +195,5 @@ def run(
 ) -> Any:
     if kv_cache_sf is not None:
         not_covered("caches with scales of their own have no contract")
-    constructed = planned(self, INIT)
-    wrappers.check_backend(constructed)
-    wrappers.check_tensors(q, paged_kv_cache)
     wrappers.check_no_sinks(sinks)
-
-    plan = planned(self, PLAN)
-    kv_data_type = plan.q_data_type if plan.kv_data_type is None else plan.kv_data_type
-    wrappers.check_dtypes(q, paged_kv_cache, plan.q_data_type, kv_data_type)
-    wrappers.check_rows(q, lengths(plan.qo_indptr)[-1])
-    value_width = plan.head_dim_qk if plan.head_dim_vo is None else plan.head_dim_vo
-    wrappers.check_sizes(q, paged_kv_cache, constructed, plan, plan.head_dim_qk, value_width)
-    wrappers.check_page_ids(paged_kv_cache, plan.paged_kv_indptr, plan.paged_kv_indices)
-    heads_first = return_lse and lse_layout == "HN"
-    wrappers.check_outputs(q, paged_kv_cache, out, lse, window_left, plan, heads_first)
-    return wrappers.result_of(q, paged_kv_cache, plan.o_data_type, return_lse, heads_first)
+    return check_run(self, q, paged_kv_cache, out, lse, return_lse, lse_layout, window_left)

@@ -28,6 +28,7 @@ INIT = "flashinfer.BatchPrefillWithRaggedKVCacheWrapper.__init__"
 PLAN = "flashinfer.BatchPrefillWithRaggedKVCacheWrapper.plan"
 BACKENDS = (*wrappers.BACKENDS, "cutlass")
 CUTLASS_WIDTHS = ((64, 64), (128, 128), (192, 128))
+CUTLASS_TILES = 131072
 
 
 @contract_for(INIT, aliases=["flashinfer.prefill.BatchPrefillWithRaggedKVCacheWrapper.__init__"])
@@ -57,6 +58,15 @@ def construct(
 def check_backend(constructed: Any) -> None:
     if constructed.backend not in BACKENDS or constructed.batch_invariant:
         not_covered("this backend of FlashInfer has no contract")
+
+
+def check_cutlass_plan(qo_indptr: Array, kv_indptr: Array, num_qo_heads: int) -> None:
+    """It is made by a kernel."""
+    require(dtype(qo_indptr) == "int32", wrappers.INDEX_FORM)
+    if version_in("flashinfer", "<0.7.1"):
+        require(on_device(qo_indptr, kv_indptr), flash.ON_DEVICE)
+    tiles = num_qo_heads * sum([(rows + 255) // 256 for rows in differences(lengths(qo_indptr))])
+    require(tiles <= CUTLASS_TILES, wrappers.TILES)
 
 
 def check_host_copy(offsets: Array, host_copy: Array | None) -> None:
@@ -135,7 +145,7 @@ def plan_batch(
     wrappers.check_widths(head_dim_qk, value_width)
     if constructed.backend == "cutlass":
         require((head_dim_qk, value_width) in CUTLASS_WIDTHS, shared.HEAD_SIZE)
-        require(dtype(qo_indptr) == "int32", wrappers.INDEX_FORM)
+        check_cutlass_plan(qo_indptr, kv_indptr, num_qo_heads)
         require(window_left < 0, masks.BACKEND)
     if constructed.use_cuda_graph:
         require(dtype(constructed.qo_indptr_buf) == dtype(kv_indptr), wrappers.INDEX_FORM)
@@ -178,40 +188,26 @@ def result_dtype(q: Array, o_data_type: Any, has_out: bool) -> str:
     return planned_type if is_planned else "bfloat16" if itemsize(q) == 1 else dtype(q)
 
 
-@contract_for(
-    "flashinfer.BatchPrefillWithRaggedKVCacheWrapper.run",
-    aliases=["flashinfer.prefill.BatchPrefillWithRaggedKVCacheWrapper.run"],
-)
-def run(
-    self: Any,
-    q: Shaped[Array, "tokens heads width"],
-    k: Shaped[Array, "_ _ _"],
-    v: Shaped[Array, "_ _ _"],
-    *args: Any,
-    q_scale: Any = None,
-    k_scale: Any = None,
-    v_scale: Any = None,
-    o_scale: Any = None,
+def check_run(
+    wrapper: Any,
+    q: Array,
+    k: Array,
+    v: Array,
     out: Array | None = None,
     lse: Array | None = None,
     return_lse: bool = False,
-    lse_base: str = "log2",
     lse_layout: str = "NH",
-    enable_pdl: bool | None = None,
-    kv_cache_sf: Any = None,
 ) -> Any:
-    if kv_cache_sf is not None:
-        not_covered("caches with scales of their own have no contract")
     require(k.shape[:-1] == v.shape[:-1], common.KEY_VALUE)
     require(dtype(k) == dtype(v), shared.MIXED_DTYPES)
     require(on_device(q, k, v, out, lse), flash.ON_DEVICE)
     wrappers.check_last_axis(q)
     wrappers.check_last_axis(k)
     wrappers.check_last_axis(v)
-    constructed = planned(self, INIT)
+    constructed = planned(wrapper, INIT)
     check_backend(constructed)
 
-    plan = planned(self, PLAN)
+    plan = planned(wrapper, PLAN)
     kv_data_type = plan.q_data_type if plan.kv_data_type is None else plan.kv_data_type
     wrappers.check_dtypes(q, k, plan.q_data_type, kv_data_type)
     wrappers.check_rows(q, lengths(plan.qo_indptr)[-1])
@@ -236,3 +232,30 @@ def run(
         require(lse.shape == lse_shape and dtype(lse) == "float32", shared.OUTPUT)
         require(contiguous(lse), shared.NOT_CONTIGUOUS)
     return wrappers.result_of(q, v, output_dtype, return_lse, heads_first)
+
+
+@contract_for(
+    "flashinfer.BatchPrefillWithRaggedKVCacheWrapper.run",
+    aliases=["flashinfer.prefill.BatchPrefillWithRaggedKVCacheWrapper.run"],
+)
+def run(
+    self: Any,
+    q: Shaped[Array, "tokens heads width"],
+    k: Shaped[Array, "_ _ _"],
+    v: Shaped[Array, "_ _ _"],
+    *args: Any,
+    q_scale: Any = None,
+    k_scale: Any = None,
+    v_scale: Any = None,
+    o_scale: Any = None,
+    out: Array | None = None,
+    lse: Array | None = None,
+    return_lse: bool = False,
+    lse_base: str = "log2",
+    lse_layout: str = "NH",
+    enable_pdl: bool | None = None,
+    kv_cache_sf: Any = None,
+) -> Any:
+    if kv_cache_sf is not None:
+        not_covered("caches with scales of their own have no contract")
+    return check_run(self, q, k, v, out, lse, return_lse, lse_layout)

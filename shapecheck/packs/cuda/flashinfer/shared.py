@@ -52,7 +52,7 @@ HEAD_SIZE = replace(
         "fa3 MLA requires head_dim_ckv in",
         "Unsupported MLA dimensions",
         "Unsupported head dimensions: query=",
-        "Unsupported head_dim: ",
+        "Unsupported head_dim:",
         "Invalid head_dim: ... must be divisible by 16",
     ),
 )
@@ -90,11 +90,15 @@ OUTPUT = replace(
         "Invalid dtype of out: expected",
         "Invalid shape of lse: expected",
         "Invalid dtype of lse: expected",
-        "Unsupported out_dtype: ",
+        "Unsupported out_dtype:",
         "FP8 output is not supported for trtllm_ragged_attention_deepseek",
     ),
 )
 NOT_CONTIGUOUS = replace(
     flash.NOT_CONTIGUOUS,
-    messages=("metadata must be contiguous", "multi_ctas_kv_counter_buffer must be contiguous"),
+    messages=(
+        "metadata must be contiguous",
+        "CUDA graph reserved ... buffer must be contiguous",
+        "multi_ctas_kv_counter_buffer must be contiguous",
+    ),
 )

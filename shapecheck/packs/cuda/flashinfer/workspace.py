@@ -24,7 +24,7 @@ SIZE = Rule(
     messages=(
         "Buffer overflow when allocating memory for",
         "Failed to allocate memory for batch_prefill_tmp_",
-        "Increase the workspace buffer size",
+        "Out of workspace memory in Aligned",
         "float workspace bytes for partial outputs and LSE",
     ),
 )
