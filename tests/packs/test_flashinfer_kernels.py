@@ -80,6 +80,7 @@ TOKEN_PAIRS = {"query": t(4, 8, 128), "out": None, "q_len_per_req": 2}
         (edited("trtllm/decode/pass", {"seq_lens": ints([20, 5, 999])}), ""),
         (edited("trtllm/decode/pass", {"seq_lens": ints([20, 0]), "block_tables": ints([[3, 0], [-1, -1]])}), ""),
         (edited("trtllm/decode/pass", TOKEN_PAIRS), ""),
+        (edited("trtllm/ragged/pass", {"seq_lens": ints([4, 8], "int64", device="cpu")}), ""),
         (edited("trtllm/decode/pass", TOKEN_PAIRS | {"backend": "xqa"}), "xqa-option"),
         (edited("trtllm/decode/pass", {"kv_layout": "NHD"}), "block-table-too-narrow heads-not-divisible"),
         (edited("trtllm/decode/pass-offsets", {"q_len_per_req": 1}), "trtllm-query-lengths"),

@@ -189,7 +189,7 @@ SINKS = Rule(
 )
 
 
-def size_in_bytes(buffer: Array) -> int:
+def size_in_bytes(buffer: Array) -> Any:
     return buffer.numel() * itemsize(buffer)
 
 
@@ -235,8 +235,7 @@ def check_dense(index_array: Array, use_cuda_graph: bool) -> None:
 
 
 def check_last_axis(array: Array) -> None:
-    if array.shape[-1] > 1:
-        require(array.stride(-1) == 1, shared.NOT_CONTIGUOUS)
+    require(array.stride(-1) == 1 or array.shape[-1] <= 1, shared.NOT_CONTIGUOUS)
 
 
 def check_widths(head_dim_qk: int, head_dim_vo: int) -> None:

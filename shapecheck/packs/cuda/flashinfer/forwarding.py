@@ -1,5 +1,6 @@
-"""The other methods by which FlashInfer's wrappers are run. Each calls `run`."""
+"""The other methods by which FlashInfer's wrappers are run. Each calls `run`, which is what guards check."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jaxtyping import Shaped
@@ -18,8 +19,8 @@ WINDOW = Rule(
 )
 
 
-def method(module: str, name: str, guarded: bool = True) -> Any:
-    return contract_for(f"flashinfer.{name}", aliases=[f"flashinfer.{module}.{name}"], guarded=guarded)
+def method(module: str, name: str) -> Callable[[Any], Any]:
+    return contract_for(f"flashinfer.{name}", aliases=[f"flashinfer.{module}.{name}"], guarded=False)
 
 
 def check_window(wrapper: Any, planner: str, window_left: int | None) -> None:
@@ -70,7 +71,7 @@ def forward_paged_with_lse(
     return prefill.check_run(self, q, paged_kv_cache, return_lse=True)
 
 
-@method("prefill", "BatchPrefillWithPagedKVCacheWrapper.run_return_lse", guarded=False)
+@method("prefill", "BatchPrefillWithPagedKVCacheWrapper.run_return_lse")
 def run_paged_with_lse(
     self: Any,
     q: Shaped[Array, "tokens heads width"],
@@ -126,7 +127,7 @@ def forward_ragged_with_lse(
     return ragged.check_run(self, q, k, v, return_lse=True)
 
 
-@method("prefill", "BatchPrefillWithRaggedKVCacheWrapper.run_return_lse", guarded=False)
+@method("prefill", "BatchPrefillWithRaggedKVCacheWrapper.run_return_lse")
 def run_ragged_with_lse(
     self: Any,
     q: Shaped[Array, "tokens heads width"],
@@ -182,7 +183,7 @@ def forward_decode_with_lse(
     return decode.check_run(self, q, paged_kv_cache, return_lse=True)
 
 
-@method("decode", "BatchDecodeWithPagedKVCacheWrapper.run_return_lse", guarded=False)
+@method("decode", "BatchDecodeWithPagedKVCacheWrapper.run_return_lse")
 def run_decode_with_lse(
     self: Any,
     q: Shaped[Array, "tokens heads width"],

@@ -62,7 +62,7 @@ def check_mask(
     if packed_custom_mask is not None:
         require(dtype(packed_custom_mask) == "uint8", SIZE)
         require(packed_custom_mask.numel() >= packed_bytes, SIZE)
-        require(len(qo_indptr) <= 2, PACKED)
+        require(packed_custom_mask.numel() == 0 or len(qo_indptr) <= 2, PACKED)
     elif custom_mask is not None:
         require(custom_mask.numel() >= mask_entries, SIZE)
     if constructed.use_cuda_graph:

@@ -357,8 +357,8 @@ def run(
 ) -> Any:
     check_form(query, q_nope, q_pe)
     check_form(kv_cache, ckv_cache, kpe_cache)
-    queries = q_nope if query is None else wrappers.part_of(query, 0)
-    cache = ckv_cache if kv_cache is None else wrappers.part_of(kv_cache, 0)
+    queries: Array = q_nope if query is None else wrappers.part_of(query, 0)
+    cache: Array = ckv_cache if kv_cache is None else wrappers.part_of(kv_cache, 0)
     constructed = planned(self, INIT)
     check_backend(constructed)
 

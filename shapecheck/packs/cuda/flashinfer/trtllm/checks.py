@@ -158,7 +158,7 @@ def check_lengths(seq_lens: Array, requests: int) -> list[int]:
     return key_lengths
 
 
-def page_size_of(keys: Array, kv_layout: str) -> int:
+def page_size_of(keys: Array, kv_layout: str) -> Any:
     return keys.shape[-2] if kv_layout == "HND" else keys.shape[-3]
 
 
@@ -206,7 +206,7 @@ def check_cache(query: Array, kv_cache: Any, kv_cache_sf: Any, kv_layout: str) -
         require(keys.shape == values.shape, common.KEY_VALUE)
         require(dtype(keys) == dtype(values), shared.MIXED_DTYPES)
         require(on_device(values), flash.ON_DEVICE)
-        if keys.shape == values.shape:
+        if keys.shape == values.shape and keys.stride() != values.stride():
             for axis in range(4):
                 require(keys.shape[axis] == 1 or keys.stride(axis) == values.stride(axis), STRIDES)
     else:

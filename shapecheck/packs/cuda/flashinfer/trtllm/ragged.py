@@ -96,7 +96,8 @@ def trtllm_ragged_attention_deepseek(
         # The launcher passes on the strides of keys and values, but not those of the query.
         require(contiguous(query), shared.NOT_CONTIGUOUS)
         require(is_causal or window_left < 0, trtllm.WINDOW)
-        trtllm.check_lengths(seq_lens, batch_size)
+        # vLLM passes these on the host, so their place and dtype cannot matter.
+        require(seq_lens.numel() >= batch_size, shared.LENGTH_COUNT)
 
     result_shape = (query.shape[0], query.shape[1], value.shape[2])
     result_dtype = "bfloat16" if itemsize(query) == 1 else dtype(query)
