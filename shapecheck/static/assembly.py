@@ -8,6 +8,7 @@ from shapecheck.static.interpreter.globals import Globals
 from shapecheck.static.interpreter.interpreter import Exhausted, Interpreter
 from shapecheck.static.interpreter.state import Frame, PathEnded
 from shapecheck.static.models import arithmetic, dispatch, indexing, tensors
+from shapecheck.static.symbolic import terms
 from shapecheck.static.symbolic.definitions import Function, Scope
 from shapecheck.static.symbolic.values import ABSENT, Opaque, Value
 
@@ -26,6 +27,7 @@ class FullInterpreter(Interpreter):
     tensor_attribute = tensors.attribute
     call_kernel = bodies.call
     call_source = decorated.call
+    modelled = dispatch.modelled
     constructed = decorated.check_construction
 
 
@@ -43,6 +45,6 @@ class FullGlobals(Globals):
         try:
             value = m.evaluate(node if hasattr(node, "lineno") else ast.fix_missing_locations(node))
         except (PathEnded, Exhausted):
-            return Opaque(ast.unparse(node))
+            return Opaque(ast.unparse(node), terms.OUTSIDE)
         self.shared.update((key, held) for key, held in m.memory.items() if held is not ABSENT)
         return value

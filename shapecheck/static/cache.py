@@ -118,6 +118,7 @@ def _encoded(results: Results) -> dict[str, Any]:
         "called": sorted(results.called),
         "problems": [vars(p) | {"finding": dataclasses.asdict(p.finding)} for p in results.routes.values()],
         "calls": sorted(results.calls),
+        "without_contract": list(results.without_contract.items()),
         "errors": results.errors,
         "files": results.files,
     }
@@ -146,6 +147,7 @@ def _decoded(data: dict[str, Any]) -> Results:
     results.on_unknown_arguments = {
         _site(function): _verdicts(listed) for function, listed in data["on_unknown_arguments"]
     }
+    results.without_contract = {_site(site): name for site, name in data["without_contract"]}
     for each in data["problems"]:
         finding = each["finding"] | {name: tuple(each["finding"][name]) for name in ("parameters", "values")}
         conditions = [(_site(site), text) for site, text in each["conditions"]]

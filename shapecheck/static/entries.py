@@ -3,8 +3,9 @@
 import ast
 import contextlib
 import functools
+import itertools
 import sys
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Set
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,25 @@ from shapecheck.core.contracts.conventions import CONVENTIONS
 from shapecheck.core.contracts.loading import raised_in_pack
 from shapecheck.static.assembly import FullGlobals
 from shapecheck.static.contracts import bodies, conventions, decorated
+from shapecheck.static.contracts.declared import Declared, declared_by
 from shapecheck.static.contracts.inputs import SymbolicInputs
-from shapecheck.static.interpreter import calls, instances
+from shapecheck.static.interpreter import calls, instances, objects
 from shapecheck.static.interpreter.interpreter import Exhausted, Interpreter
 from shapecheck.static.interpreter.records import Records
 from shapecheck.static.interpreter.state import PathEnded
 from shapecheck.static.source.index import Site, Source
+from shapecheck.static.source.reach import ALLOCATORS
 from shapecheck.static.source.syntax import Definition, descendants, name_of, statements, summary_of
+from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function
-from shapecheck.static.symbolic.values import Opaque, Value
+from shapecheck.static.symbolic.values import Value
+from shapecheck.static.uncovered import kernel_calls
 from shapecheck.static.verdicts.judge import Judge
 from shapecheck.static.verdicts.results import UNDECIDED, Results
 
 # The steps for a function that only calls others which have checks. Those get a run of their own if it ends early.
 DISTANT_BUDGET = 2000
+MODEL_BUDGET = 20_000
 _REPLACING = frozenset({"patch", "object", "multiple", "Mock", "MagicMock", "setattr", "setitem"})
 
 
@@ -38,6 +44,7 @@ class FileCheck:
         self.uses_mocks = _uses_mocks(source)
         self.entered: set[ast.AST] = set()
         self.started: set[ast.AST] = set()
+        self.let_go: dict[ast.AST, Function] = {}
         self.stopped: dict[ast.AST, str] = {}
 
     def run(self) -> Results:
@@ -47,25 +54,70 @@ class FileCheck:
         functions = [function for function in every if globals.reach.is_entry(source, function.node)]
         self._start_at_conventions()
         for function in functions:
-            if (declared := decorated.decorator_of(self._interpreter(), function)) is not None:
-                for rank in decorated.batch_ranks(self._interpreter(), function):
-                    self._interpret(function, functools.partial(self._check_body, function, declared, rank))
+            if (declared := declared_by(self._interpreter(), function)) is not None:
+                for rank, by_default in itertools.product(decorated.batch_ranks(declared), self._instances(function)):
+                    self._interpret(function, functools.partial(self._check_body, function, declared, rank, by_default))
         top = globals.top_level(source)
-        if any(name_of(call.func) in globals.reach.names(source) for call in _calls_in(top.node)):
-            self._interpret(top, lambda m: calls.run(m, top, {}))
+        called = {name_of(call.func) for call in _calls_in(top.node)}
+        if not called.isdisjoint(globals.reach.names(source)) or self._builds_a_model(called):
+            self._start_at(top)
         # Callers go first, so that a helper is seen with its real arguments.
-        called = frozenset().union(*[summary_of(f.node).names - {f.qualname.rpartition(".")[2]} for f in functions])
+        used = frozenset().union(*[summary_of(f.node).names - {f.qualname.rpartition(".")[2]} for f in functions])
         for function in sorted(
-            functions, key=lambda f: f.qualname.rpartition(".")[2] in called or f.qualname.count(".") > bool(f.owner)
+            functions, key=lambda f: f.qualname.rpartition(".")[2] in used or f.qualname.count(".") > bool(f.owner)
         ):
             if function.node not in self.entered:
                 self._start_at(function)
         for function in (*functions, top):
             self._account_for(function)
+        self._start_at_callbacks(functions)
         for function in every:
-            if function.node not in self.entered and globals.reach.has_own_shapes(function.node):
+            if function.node not in self.entered and (
+                globals.reach.has_own_shapes(function.node) or self._has_layers(function)
+            ):
                 self._start_at(function, alone=True)
+        self.results.without_contract.update(kernel_calls(globals, source))
         return self.results
+
+    def _instances(self, function: Function) -> list[bool]:
+        """Whether to make `self` with the constructor's defaults, for each run."""
+        is_method = function.owner and not function.qualname.endswith(".__init__")
+        return (
+            [False, True]
+            if is_method and function.owner and instances.has_defaults(self._interpreter(), function.owner)
+            else [False]
+        )
+
+    def _builds_a_model(self, called: Set[str]) -> bool:
+        if called.isdisjoint(ALLOCATORS | {"randint"}):
+            return False
+        classes = [self.globals.global_name(self.source, name) for name in sorted(called) if name[:1].isupper()]
+        return any(isinstance(cls, Class) and objects.is_module(self._interpreter(), cls) for cls in classes)
+
+    def _has_layers(self, function: Function) -> bool:
+        """Whether it is the `forward` of a class that makes several of torch's own layers."""
+        inits = (
+            function.owner.bindings.get("__init__", ())
+            if function.owner and function.qualname.endswith(".forward")
+            else ()
+        )
+        calls_made = [node for init in inits if isinstance(init, Definition) for node in _calls_in(init)]
+        return sum(name_of(call.func).startswith(("Linear", "Conv")) for call in calls_made) > 1
+
+    def _start_at_callbacks(self, functions: list[Function]) -> None:
+        """The calls that were followed are not all that such a function gets. Its other arguments are lost."""
+        handed_on = _handed_on(self.source) if functions else set()
+        named = [
+            f
+            for f in functions
+            if f.qualname.rpartition(".")[2] in handed_on and not any("property" in d for d in f.decorators)
+        ]
+        for function in {**self.let_go, **{function.node: function for function in named}}.values():
+            is_open = function.node not in self.started and self.globals.reach.leads_to_check(
+                function.source, function.node
+            )
+            if is_open and function.node in self.entered and declared_by(self._interpreter(), function) is None:
+                self._interpret(function, lambda m, f=function: calls.run(m, f, self._arguments(m, f, frozenset())))  # type: ignore[misc]
 
     def _function(self, qualname: str, node: Definition, owner: ast.ClassDef | None) -> Function:
         cls = self.globals.cls(owner, self.source, qualname.rpartition(".")[0]) if owner else None
@@ -78,18 +130,18 @@ class FileCheck:
         self, function: Function, start: Callable[[Interpreter], object], on_unknown_arguments: bool = False
     ) -> None:
         m = self._interpreter()
-        self.entered.add(function.node)
         try:
             try:
                 with contextlib.suppress(PathEnded):
                     start(m)
             except Exhausted:
                 self.stopped[function.node] = "the budget of steps is spent"
-                if m.limit > DISTANT_BUDGET:
+                if m.limit > DISTANT_BUDGET and not m.errors_only:
                     self._undecided(function, REMAINING, self.stopped[function.node])
             else:
                 self.entered |= m.records.entered.keys()
                 self.results.called.update(map(_place_of, filter(self._is_served, m.records.entered.values())))
+            self.let_go |= m.records.let_go
             records = self._without_mocked(m.records) if self.uses_mocks else m.records
             self.judge.judge(records, _place_of(function) if on_unknown_arguments else None)
         except Exception as error:
@@ -101,6 +153,7 @@ class FileCheck:
             self._undecided(function, REMAINING, self.stopped[function.node])
             cause = f"{error!r:.400}{place}"
             self.results.faults.append(f"{self.source.path}: {function.qualname} was not fully checked: {cause}")
+        self.entered |= set() if m.errors_only else {function.node}
 
     def _is_served(self, callee: Function) -> bool:
         """Whether this file's calls show what a function of another file is given. A test's calls do not."""
@@ -128,11 +181,17 @@ class FileCheck:
         self.results.note(site, rule, UNDECIDED, reason)
         return site
 
-    def _arguments(self, m: Interpreter, function: Function) -> dict[str, Value]:
-        bound = calls.unknown_arguments(m, function)
+    def _arguments(
+        self, m: Interpreter, function: Function, sources: frozenset[t.Symbol] = t.OUTSIDE, by_default: bool = False
+    ) -> dict[str, Value]:
+        bound = calls.unknown_arguments(m, function, sources)
         if function.owner is not None and function.positional and "staticmethod" not in function.decorators:
             is_init = function.qualname.endswith(".__init__")
-            fresh = Opaque("self", cls=function.owner) if is_init else instances.unknown_instance(m, function.owner, {})
+            fresh = (
+                objects.instance_of(m, function.owner, "self", t.OUTSIDE)
+                if is_init
+                else instances.unknown_instance(m, function.owner, {}, (), by_default)
+            )
             bound[function.positional[0]] = function.owner if "classmethod" in function.decorators else fresh
         return bound
 
@@ -140,15 +199,22 @@ class FileCheck:
         """`alone` looks at its plain operations, and follows only the smallest of its calls."""
 
         def start(m: Interpreter) -> None:
-            if self.globals.reach.direct(self.source).isdisjoint(summary_of(function.node).names):
+            if function.owner is None and self._builds_a_model(summary_of(function.node).called):
+                m.helper_budget = MODEL_BUDGET
+            elif function.qualname != "<module>" and self.globals.reach.direct(self.source).isdisjoint(
+                summary_of(function.node).names
+            ):
                 m.limit, m.helper_budget = DISTANT_BUDGET, DISTANT_BUDGET // (50 if alone else 8)
             calls.run(m, function, self._arguments(m, function))
 
         self.started.add(function.node)
-        self._interpret(function, start, on_unknown_arguments=True)
+        self._interpret(function, start, on_unknown_arguments=function.qualname != "<module>")
 
-    def _check_body(self, function: Function, declared: decorated.Declared, rank: int, m: Interpreter) -> None:
-        decorated.check_body(m, function, declared, self._arguments(m, function), rank)
+    def _check_body(
+        self, function: Function, declared: Declared, rank: int | None, by_default: bool, m: Interpreter
+    ) -> None:
+        m.errors_only = by_default
+        decorated.check_body(m, function, declared, self._arguments(m, function, by_default=by_default), rank)
 
     def _start_at_conventions(self) -> None:
         globals, source = self.globals, self.source
@@ -161,15 +227,17 @@ class FileCheck:
                     entries = conventions.entries_of(self._interpreter(), globals.cls(node, source, node.name))
                     found += [entry for entry in entries if has_checks or entry.method.node in own]
         for entry in found:
-            if decorated.decorator_of(self._interpreter(), entry.method) is None:
+            if not getattr(declared_by(self._interpreter(), entry.method), "is_contract", False):
                 self._interpret(entry.method, functools.partial(self._follow, entry))
 
     def _follow(self, entry: conventions.Entry, m: Interpreter) -> None:
         convention = entry.convention
         m.excluded = frozenset(convention.excluded)
-        given = convention.inputs(SymbolicInputs(m, entry))
+        given = convention.inputs(maker := SymbolicInputs(m, entry))
         bound = conventions.arguments(m, entry, given)
         inputs = {**given, "self": bound[entry.method.positional[0]]}
+        if not all(conventions.call_first(m, entry, inputs["self"], *call) for call in maker.earlier):
+            return
         postcondition = convention.postcondition and functools.partial(
             bodies.postcondition, m, convention.postcondition, inputs
         )
@@ -188,7 +256,7 @@ class FileCheck:
             ]
             missed = [call for call in missed if self._has_contract(call)]
             is_fresh = function.node not in self.started and function.qualname != "<module>"
-            if attempt or not missed or not is_fresh or decorated.decorator_of(self._interpreter(), function):
+            if attempt or not missed or not is_fresh or declared_by(self._interpreter(), function):
                 break
             self._start_at(function)
         for call in missed:
@@ -203,15 +271,29 @@ class FileCheck:
         if self.globals.reach.names(self.source).isdisjoint(map(name_of, parts)):
             return False
         callee = self.globals.evaluate(func, self.source)
-        is_decorated = (
-            isinstance(callee, Function | Class) and decorated.decorator_of(self._interpreter(), callee) is not None
-        )
+        if isinstance(func, ast.Attribute) and func.attr in self.globals.reach.declared(self.source) - {
+            "forward",
+            "__init__",
+        }:
+            return True  # A method of some object.
+        is_decorated = isinstance(callee, Function | Class) and declared_by(self._interpreter(), callee) is not None
         return is_decorated or self.globals.contract_of(callee) is not None
 
 
 def _place_of(function: Function) -> Site:
     node = function.node
     return Site(function.source.path, node.lineno, node.col_offset, node.lineno, function.qualname)
+
+
+def _handed_on(source: Source) -> set[str]:
+    """The names that are used other than by calling them."""
+    nodes = descendants(source.tree)
+    called = {node.func for node in nodes if isinstance(node, ast.Call)}
+    return {
+        name_of(n)
+        for n in nodes
+        if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, ast.Load) and n not in called
+    }
 
 
 def _uses_mocks(source: Source) -> bool:

@@ -14,7 +14,7 @@ from shapecheck.core.contracts.index import ContractIndex
 from shapecheck.static.cache import Evidence, outside_packs
 from shapecheck.static.source.index import Index, Site, Source, SourceError, Use
 from shapecheck.static.source.known import KnownContract, ReadContract, read_contracts
-from shapecheck.static.source.reach import Reach
+from shapecheck.static.source.reach import Reach, hooks_in
 from shapecheck.static.symbolic import terms
 from shapecheck.static.verdicts.results import UNDECIDED, Results
 
@@ -30,6 +30,7 @@ class Worker:
         self.evidence = Evidence(self.index, self.checked)
         declaring = filter(_declares_contracts, map(self.index.source, files))
         self.contract_sources = list(dict.fromkeys([*self._configured(), *declaring]))
+        self._hooks = sorted({name for file in files for name in hooks_in(self.index.source(file))})
         self._prepared: tuple[Reach, ContractIndex[KnownContract]] | None = None
         self._common_uses: set[Use] = set()
         self._unread: list[Site] = []
@@ -40,7 +41,14 @@ class Worker:
         """All that bears on every file's results."""
         given = self.settings
         contracts = self.evidence.of(("file", str(source.path), "") for source in self.contract_sources)
-        return given.ignore, sorted(given.versions.items()), given.memory_budget, contracts, outside_packs()
+        return (
+            given.ignore,
+            sorted(given.versions.items()),
+            given.memory_budget,
+            contracts,
+            self._hooks,
+            outside_packs(),
+        )
 
     def _configured(self) -> Iterator[Source]:
         """The modules of the `contracts` setting, which are read here and not imported."""
@@ -97,7 +105,7 @@ class Worker:
             names = [spelling.split(".") for name in contracts.names for spelling in contracts.spellings(name)]
             # A method's name says nothing about which class is meant, nor an overload's about its operator.
             last = {n[-2] if n[-2][0].isupper() or n[-1] in ("out", "default") else n[-1] for n in names if len(n) > 1}
-            self._prepared = Reach(self.index, last, has_budget), contracts
+            self._prepared = Reach(self.index, last, has_budget, self._hooks), contracts
         return self._prepared
 
     def check(self, path: Path) -> tuple[Results, list[list[str]]]:

@@ -1,5 +1,6 @@
 """What an engine promises the code that it calls. Packs declare it, and the static checker starts from it."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -49,6 +50,15 @@ class Inputs(Protocol):
     def from_sibling(self, ending: str, member: str, *arguments: Any) -> Any:
         """An attribute, or a static method's result, of the class with this ending that goes with this one; or None."""
 
+    def sibling_defines(self, ending: str, member: str) -> bool:
+        """Whether that class has this member, other than from the base that is named just so."""
+
+    def parameter(self, name: str) -> inspect.Parameter | None:
+        """The method's own, with its annotation and its default as text."""
+
+    def after(self, method: str, arguments: Mapping[str, Any]) -> None:
+        """The engine has just called this method of the object. That is one of its ways, so nothing is proved."""
+
     def padded(self, name: str, count: Any) -> Any:
         """At least `count`, and exactly that while a graph is captured."""
 
@@ -64,8 +74,8 @@ class Inputs(Protocol):
 
     def vector(self, values: Any, dtype: str, device: str) -> Any: ...
 
-    def rows(self, name: str, count: Any) -> Any:
-        """A tensor of which only the first size is known."""
+    def rows(self, name: str, count: Any, width: Any = None) -> Any:
+        """A tensor of which only the first size is known, and perhaps the `width`: the elements in each row."""
 
     def in_state(self, name: str, left: Any, right: Any) -> None:
         """Two counts, or two `lengths`, are equal wherever the code finds the engine's constant `name`."""
@@ -108,9 +118,9 @@ class Convention:
     so an attribute that is set from one at the first call is known at all. `excluded` names the engine's
     constants and classes for the modes in which `inputs` does not hold; nothing equals or is one of those.
 
-    The last three hold in all checked code. `token_fields` are attributes that count tokens. `capture_calls` says of
+    The last four hold in all checked code. `token_fields` are attributes that count tokens. `capture_calls` says of
     functions, by the last part of their names, whether they start or end a capture. `capture_contexts` are
-    dotted names.
+    dotted names. A call is a kernel's, with or without a contract, if its name starts with one of `kernel_homes`.
 
     >>> rows = Convention("forward", ["AcmeLayer"], lambda given: {"n": given.count("n", low=1, typical=64)})
     """
@@ -125,6 +135,7 @@ class Convention:
     token_fields: Sequence[str] = ()
     capture_calls: Mapping[str, bool] = field(default_factory=dict)
     capture_contexts: Sequence[str] = ()
+    kernel_homes: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.classes, str) or not callable(self.inputs):

@@ -29,6 +29,7 @@ class ContractIndex(Generic[C]):
             self._groups.setdefault(home, []).extend([*earlier, contract])
             self._homes |= dict.fromkeys(spellings, home)
         self.names = sorted(self._groups)
+        self.owners = {name.rpartition(".")[0] for name in self._homes}
 
     def _normal(self, name: str) -> str:
         operator = name.removesuffix(".default").removesuffix(".out")

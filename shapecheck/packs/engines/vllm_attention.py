@@ -7,6 +7,8 @@ from shapecheck.extend import Convention, Inputs
 
 # There, keys have rows of their own.
 CROSS_ATTENTION = ("ENCODER_DECODER", "CrossAttentionSpec")
+KERNEL_HOMES = """torch_npu.npu_ torch_npu._npu_ torch_npu.atb. vllm._custom_ops. vllm.vllm_flash_attn. flash_attn.
+flash_attn_interface. flash_mla. flashinfer. causal_conv1d. deep_gemm. aiter. xformers.ops."""
 
 
 def batch(given: Inputs) -> Mapping[str, Any]:
@@ -53,7 +55,7 @@ def batch_of(given: Inputs, requests: Any, tokens: Any) -> Mapping[str, Any]:
     whole_table = given.array((requests + given.count("unused rows", low=0, typical=256), columns), "int32", True)
     given.answers("split_decodes_and_prefills", split)
     given.answers("get_device_tensor", lambda *rows, **options: None if rows or options else whole_table)
-    return {"common_attn_metadata": common, **counts}
+    return {"common_attn_metadata": common, "common_prefix_len": given.amount("common_prefix_len", 0), **counts}
 
 
 BUILD = Convention(
@@ -71,12 +73,27 @@ def step(given: Inputs) -> Mapping[str, Any]:
     tensors = {name: given.rows(name, rows) for name in ("query", "key", "value")}
     if given.has_base("MLAAttentionImpl", "MLACommonImpl"):
         tensors["self"] = latent_layer(given)
-    elif given.from_sibling("AttentionBackend", "accept_output_buffer") is True:
+    elif has_output_buffer(given):
         tensors = by_head(given, rows)
     else:
         tensors["self"] = layer(given)
     keep_for_updates(given, scheduled["num_actual_tokens"])
     return {**tensors, "attn_metadata": metadata}
+
+
+def has_output_buffer(given: Inputs) -> bool:
+    """Older releases ask the backend. Newer ones give each a buffer, unless a plugin has a layer of its own."""
+    accepts, output = given.from_sibling("AttentionBackend", "accept_output_buffer"), given.parameter("output")
+    return accepts is True or (accepts is None and output is not None and output.default is output.empty)
+
+
+def cache_update(given: Inputs) -> Mapping[str, Any]:
+    """Newer releases write the cache before `forward`. The slots are not padded, as keys and values may be."""
+    if given.has_base("MLAAttentionImpl", "MLACommonImpl"):
+        return {}
+    tokens = given.count("the length of slot_mapping", low=1, typical=2048, example=5, tokens=True)
+    found = by_head(given, given.padded("rows of key and value", tokens))
+    return found | {"slot_mapping": given.array((tokens,), given.dtype("slots", "int32", "int64"), True)}
 
 
 def keep_for_updates(given: Inputs, tokens: Any) -> None:
@@ -118,7 +135,7 @@ def layer(given: Inputs) -> dict[str, Any]:
 
 
 def by_head(given: Inputs, rows: Any) -> dict[str, Any]:
-    """For a backend that takes an output buffer, vLLM splits the heads. The cache has the backend's own shape."""
+    """For a backend that takes an output buffer, vLLM splits the heads. The cache has the backend's own shape, or vLLM's."""
     heads, kv_heads, width = (sizes := layer(given)).values()
     dtype = given.dtype("the model's dtype", "float16", "bfloat16")
     found = {
@@ -129,8 +146,18 @@ def by_head(given: Inputs, rows: Any) -> dict[str, Any]:
         "output": given.array((rows, heads, width), dtype, True),
     }
     cache = given.size("num_blocks", 4096), given.size("block_size", 128), kv_heads, width
-    if (shape := given.from_sibling("AttentionBackend", "get_kv_cache_shape", *cache)) is not None:
-        found["kv_cache"] = given.array(shape, given.dtype("the cache's dtype"))
+    shape = given.from_sibling("AttentionBackend", "get_kv_cache_shape", *cache)
+    has_own = any(given.sibling_defines("AttentionBackend", name) for name in ("get_kv_cache_shape", "customize_spec"))
+    if not has_own and given.sibling_defines("AttentionBackend", "get_impl_cls"):
+        shape = (cache[0], kv_heads, cache[1], 2 * width)
+    if shape is not None:
+        dtype, declared = given.dtype("the cache's dtype"), given.parameter("kv_cache")
+        is_pair = declared is not None and "tuple[" in str(declared.annotation).lower()
+        # A backend that takes a pair may describe each half.
+        is_half = is_pair and isinstance(shape, tuple) and shape[0] != 2
+        found["kv_cache"] = (
+            (given.array(shape, dtype), given.array(shape, dtype)) if is_half else given.array(shape, dtype)
+        )
     return found
 
 
@@ -159,4 +186,12 @@ Convention(
         f"graph_task_{task}_{end}": end == "begin" for task in ("group", "update") for end in ("begin", "end")
     },
     capture_contexts=["torch.cuda.graph", "torch.npu.graph", "torch_npu.npu.graph"],
+    kernel_homes=KERNEL_HOMES.split(),
+)
+Convention(
+    "do_kv_cache_update",
+    ["AttentionImpl", "AttentionImplBase"],
+    cache_update,
+    ["layer", "key", "value", "kv_cache", "slot_mapping"],
+    excluded=CROSS_ATTENTION,
 )

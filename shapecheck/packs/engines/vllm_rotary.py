@@ -12,6 +12,13 @@ SHORT_TABLE = Rule(
     hint="multiply the table's length by the scaling factor",
     source="source: vLLM's scaled rotary embeddings; vllm-ascend#1266",
 )
+LONG_TABLE = Rule(
+    "rotary-table-too-long",
+    "no position lies beyond max_position_embeddings times scaling_factor, so further rows only take memory",
+    hint="a length that is already scaled must not be multiplied by the scaling factor again",
+    source="out of memory: vllm-ascend#1551",
+)
+SCALED = ["DeepseekScalingRotaryEmbedding", "YaRNScalingRotaryEmbedding"]
 
 
 def layer(given: Inputs) -> dict[str, Any]:
@@ -45,11 +52,25 @@ def covers_positions(result: None, self: Any, max_position_embeddings: int, scal
     require(rows >= max_position_embeddings * scaling_factor, SHORT_TABLE)
 
 
+def regrowth(given: Inputs) -> Mapping[str, Any]:
+    """A caller may pass the length that it needs, which the scaled context bounds."""
+    made = scaled(given)
+    needed, context = (
+        given.count("max_seq_len", 1, 2**17, 32768),
+        made["max_position_embeddings"] * made["scaling_factor"],
+    )
+    given.at_most(needed, context)
+    given.after("__init__", made)
+    return {"self": made["self"], "max_seq_len": needed, "context": context}
+
+
+def stays_within_context(result: Any, self: Any, context: int) -> None:
+    """Doubling the table is a way to grow it."""
+    rows = self.cos_sin_cache.shape[0]
+    require(rows <= 2 * context, LONG_TABLE)
+
+
 for _method in ("forward_oot", "forward_cuda"):
     Convention(_method, ["RotaryEmbedding"], rotation, ["positions", "query", "key"])
-Convention(
-    "__init__",
-    ["DeepseekScalingRotaryEmbedding", "YaRNScalingRotaryEmbedding"],
-    scaled,
-    postcondition=covers_positions,
-)
+Convention("__init__", SCALED, scaled, postcondition=covers_positions)
+Convention("forward", SCALED, regrowth, postcondition=stays_within_context)

@@ -23,7 +23,7 @@ from shapecheck.static.symbolic.values import ABSENT, Generic, Opaque, Value, is
 
 _MODULES = {module.__name__: module for module in (builtins, collections, collections.abc, jaxtyping, typing)}
 _PLAIN = (int, float, bool, str, object, Any)
-_ARRAYS = {"torch.Tensor": "torch", "numpy.ndarray": "numpy"}
+_ARRAYS = {"torch.Tensor": "torch", "torch.nn.Parameter": "torch", "numpy.ndarray": "numpy"}
 _MAX_DEPTH = 8
 
 
@@ -40,7 +40,8 @@ def value_of(kind: type | None) -> Value:
 
 def library_of(kind: type | None) -> str | None:
     """The library, if this is its array type."""
-    return _ARRAYS.get(getattr(value_of(kind), "dotted", None) or f"{kind.__module__}.{kind.__name__}" if kind else "")
+    name = getattr(value_of(kind), "dotted", None) or f"{kind.__module__}.{kind.__name__}" if kind else ""
+    return _ARRAYS.get(name)
 
 
 class _Reader(Reader):
@@ -75,6 +76,11 @@ def declaration_of(m: Interpreter, function: Function, arrays_only: bool = False
         return Declaration("", signature, _Reader("", {}, {}, (), True), arrays_only=arrays_only)
 
     return m.globals.once((function.node, "declaration", arrays_only), read)
+
+
+def spec_of(m: Interpreter, function: Function, annotation: ast.expr) -> specs.Spec:
+    hint = _hint(m, m.globals.evaluate(annotation, function.source), function.source, ())
+    return _Reader("", {}, {}, (), True).read(hint, "a variable")
 
 
 def _hint(m: Interpreter, value: Value, source: Source, around: tuple[Value, ...]) -> Any:

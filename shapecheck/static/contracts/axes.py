@@ -25,6 +25,9 @@ class Axes:
     origins: dict[str, tuple[str, str]] = field(default_factory=dict)
     later: list[Callable[[], None]] = field(default_factory=list)
 
+    def copy(self) -> "Axes":
+        return Axes(self.m, self.function, self.shared, self.arguments, dict(self.sizes), dict(self.origins))
+
     def key(self, axis: str, record: str) -> str:
         return axis if axis in self.shared or not record else f"{record}:{axis}"
 

@@ -4,7 +4,6 @@ import ast
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
 from shapecheck import vocabulary
 from shapecheck.core.base.errors import ContractError, suggestion
@@ -14,7 +13,8 @@ from shapecheck.core.base.rules import Rule
 from shapecheck.core.base.source import require_arguments
 from shapecheck.core.contracts.contract import NOT_KNOWN, UNKNOWN_ARGUMENT, Contract, misspelt
 from shapecheck.core.messages.blame import Level
-from shapecheck.static.contracts import annotations, decorated
+from shapecheck.static.contracts import annotations, decorated, methods
+from shapecheck.static.contracts.axes import Axes
 from shapecheck.static.contracts.running import run_contract
 from shapecheck.static.contracts.site import CallSite, relates, truth_of
 from shapecheck.static.interpreter import calls
@@ -27,25 +27,18 @@ from shapecheck.static.source.known import KnownContract
 from shapecheck.static.source.syntax import summary_of
 from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic.definitions import Function
-from shapecheck.static.symbolic.values import ABSENT, Opaque, Tensor, Value, alternatives
+from shapecheck.static.symbolic.values import ABSENT, Opaque, Origin, Tensor, Value, alternatives
 
 # A call's merged arguments are taken apart into this many cases. The contract sorts out what is left.
 MAX_CASES = 2
 
 
-@dataclass
-class Origin:
-    """The call that returned a plan. `passed` is frozen, for a counterexample."""
-
-    name: str
-    bound: dict[str, Value]
-    passed: dict[str, Value]
-
-
 def call(m: Interpreter, name: str, args: list[Value], kwargs: dict[str, Value]) -> Value:
     if m.silent:
+        m.escape(args[0] if args and m.globals.has_methods(getattr(args[0], "instance_of", None) or "") else None)
         return m.opaque(*args, *kwargs.values())
-    m.records.calls[m.sites()[-1]] = name
+    if not m.errors_only:
+        m.records.calls[m.sites()[-1]] = name
     args, kwargs = list(map(m.settle, args)), {key: m.settle(value) for key, value in kwargs.items()}
 
     def apply(values: list[Value]) -> Value:
@@ -89,10 +82,12 @@ def _apply(m: Interpreter, name: str, contract: KnownContract, args: list[Value]
         bound = calls.bind(m, function, args, kwargs)
     except Unmodelled:
         site.unchecked("the arguments do not fit the contract's signature")
+        m.escape(passed.get("self"))
         return m.opaque()
     result = interpret(m, site, function, bound, imported)
-    if isinstance(result, Tensor) and "plan" in result.notes:
+    if isinstance(result, Tensor) and result.is_plan:
         result.origin = Origin(name, bound, site.values)
+    methods.remember(m, bound.get("self"), Origin(name, bound, site.values))
     return m.opaque(*passed.values()) if result is None or (imported and imported.returns is not None) else result
 
 
@@ -128,7 +123,7 @@ def interpret(
 
     with m.tentatively(), m.changed(in_contract=len(m.path), on_require=on_require, on_leave=site.unchecked):
         declaration = imported.declaration if imported else annotations.declaration_of(m, function, arrays_only=True)
-        decorated.match_arguments(site, function, declaration, bound)
+        decorated.match_arguments(site, Axes(m, function, declaration.shared, bound), declaration.specs)
         result = _detached(m, calls.run(m, function, bound))
         if len(m.path) > (m.in_contract or 0):
             site.unchecked("the contract may end early")

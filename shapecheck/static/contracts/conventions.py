@@ -1,7 +1,7 @@
 """Finds an engine's entry points, and gives them the arguments that its convention admits."""
 
 import ast
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shapecheck.core.contracts.conventions import CONVENTIONS, Convention
@@ -31,16 +31,33 @@ def entries_of(m: Interpreter, cls: Class) -> list[Entry]:
     return [Entry(c, cls, method) for c, method in methods if isinstance(method, Function) and method.positional]
 
 
-def patched_in(m: Interpreter, source: Source) -> Iterator[Entry]:
+def _patches(source: Source, method: str, classes: Sequence[str]) -> Iterator[ast.Name]:
     """For each `Class.method = function` at the top of a module."""
-    for node in statements(source.tree.body):
-        target = node.targets[0] if isinstance(node, ast.Assign) and isinstance(node.value, ast.Name) else None
-        for c in CONVENTIONS if isinstance(node, ast.Assign) and isinstance(target, ast.Attribute) else ():
-            assert isinstance(node, ast.Assign) and isinstance(target, ast.Attribute)
-            if target.attr == c.method and any(c.classes) and name_of(target.value).endswith(tuple(c.classes)):
-                method = m.globals.evaluate(node.value, source)
-                if isinstance(method, Function) and method.source is source and method.positional:
-                    yield Entry(c, None, method)
+    for node in statements(source.tree.body) if any(classes) and f".{method} =" in source.text else ():
+        match node:
+            case ast.Assign([ast.Attribute(owner, name)], ast.Name() as value) if name == method:
+                yield from [value] * name_of(owner).endswith(tuple(classes))
+
+
+def patched_in(m: Interpreter, source: Source) -> Iterator[Entry]:
+    for c in CONVENTIONS:
+        for method in (m.globals.evaluate(name, source) for name in _patches(source, c.method, c.classes)):
+            if isinstance(method, Function) and method.source is source and method.positional:
+                yield Entry(c, None, method)
+
+
+def call_first(m: Interpreter, entry: Entry, instance: Value, name: str, given: Mapping[str, Value]) -> bool:
+    """Runs another method of the object, if it has that. Its branches on configuration make no paths."""
+    source = entry.method.source
+    patched = (m.globals.evaluate(each, source) for each in _patches(source, name, entry.convention.classes))
+    method = m.globals.class_member(entry.cls, name) if entry.cls else next(patched, None)
+    if not isinstance(method, Function) or not method.positional:
+        return False
+    bound = calls.unknown_arguments(m, method)
+    bound |= {name: given[name] for name in bound if name in given} | {method.positional[0]: instance}
+    with m.changed(makes_paths=False):
+        calls.run(m, method, bound)
+    return True
 
 
 def arguments(m: Interpreter, entry: Entry, given: Mapping[str, Any]) -> dict[str, Value]:

@@ -1,6 +1,8 @@
 """Makes the symbolic inputs that a convention asks for."""
 
+import ast
 import contextlib
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -36,6 +38,7 @@ class SymbolicInputs:
     def __init__(self, m: Interpreter, entry: Entry) -> None:
         self.m, self.entry = m, entry
         self._sizes: dict[str, t.Term] = {}
+        self.earlier: list[tuple[str, Mapping[str, Value]]] = []
 
     def size(self, name: str, *typical: int) -> Value:
         if name not in self._sizes:
@@ -46,8 +49,9 @@ class SymbolicInputs:
         return self._sizes[name]
 
     def amount(self, name: str, low: Int) -> Value:
-        amount = t.variable(name)
+        amount = t.variable(name, sources=t.OUTSIDE)
         t.symbol_of(amount).facts.append(fact := t.at_most(low, amount))
+        t.symbol_of(amount).least = low if isinstance(low, Term) and t.is_known(low) else None
         self.m.learn(fact)
         return amount
 
@@ -56,17 +60,17 @@ class SymbolicInputs:
         return flag if (yes, no) == (True, False) else merge(flag, yes, no, True)
 
     def dtype(self, name: str, *options: str) -> Value:
-        return one_of(name, options)
+        return one_of(name, options, t.OUTSIDE)
 
     def array(self, shape: Sequence[Value], dtype: Value, contiguous: bool | None = None) -> Value:
         def make(sizes: Value) -> Value:
             if not isinstance(sizes, tuple) or not all(map(t.is_int, sizes)):
-                return unknown_tensor("a tensor")
+                return unknown_tensor("a tensor", sources=t.OUTSIDE)
             return Tensor(
                 tuple(map(self.m.integer, sizes)),
                 dtype,
                 "accelerator",
-                t.flag("contiguous") if contiguous is None else contiguous,
+                t.flag("whether an input is contiguous", sources=t.OUTSIDE) if contiguous is None else contiguous,
             )
 
         return self.m.pure(shape if isinstance(shape, Choice) else tuple(shape), make)
@@ -106,15 +110,35 @@ class SymbolicInputs:
     def has_base(self, *endings: str) -> bool:
         return self.entry.cls is not None and conventions.has_base(self.m, self.entry.cls, endings)
 
-    def from_sibling(self, ending: str, member: str, *arguments: Value) -> Value:
+    def parameter(self, name: str) -> inspect.Parameter | None:
+        method, empty = self.entry.method, inspect.Parameter.empty
+        for each in (each for each in method.parameters if each.arg == name):
+            default, annotation = (
+                ast.unparse(n) if n else empty for n in (method.default_nodes.get(name), each.annotation)
+            )
+            return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+        return None
+
+    def after(self, method: str, arguments: Mapping[str, Value]) -> None:
+        self.m.errors_only = True
+        self.earlier.append((method, arguments))
+
+    def sibling_defines(self, ending: str, member: str) -> bool:
+        classes = [cls for other in self._siblings(ending) if other for cls in self.m.globals.ancestry(other)[0]]
+        return any(member in cls.bindings for cls in classes if cls.node.name != ending)
+
+    def _siblings(self, ending: str) -> list[Class | None]:
         m, cls = self.m, self.entry.cls
 
         def fits(other: Class) -> bool:
             return conventions.has_base(m, other, (ending,))
 
-        siblings = (
+        return (
             [neighbours.beside(m, c, [ending], fits, {c.node.name}) for c in m.globals.ancestry(cls)[0]] if cls else []
         )
+
+    def from_sibling(self, ending: str, member: str, *arguments: Value) -> Value:
+        m, siblings = self.m, self._siblings(ending)
         members = [m.globals.class_member(other, member) for other in siblings if other]
         # Code that a subclass inherits may serve its base's sibling only, so the two must agree.
         sibling, found = next(filter(None, siblings), None), members[0] if members else ABSENT
@@ -178,17 +202,20 @@ class SymbolicInputs:
     def vector(self, values: Seq, dtype: str, device: str) -> Value:
         return Tensor((values.length,), dtype, device, True, values=values)
 
-    def rows(self, name: str, count: Int) -> Value:
-        tensor = unknown_tensor(name)
+    def rows(self, name: str, count: Int, width: Int | None = None) -> Value:
+        tensor = unknown_tensor(name, sources=t.OUTSIDE)
         assert isinstance(tensor.shape, Seq)
         t.symbol_of(tensor.shape.length).facts.append(t.at_most(1, tensor.shape.length))  # type: ignore[arg-type]
-        return tensor.fresh(shape=Seq(tensor.rank, t.pick(t.equal(INDEX, 0), count, tensor.shape.item)))
+        shape = Seq(tensor.rank, t.pick(t.equal(INDEX, 0), count, tensor.shape.item))
+        if width is not None:
+            t.memo(("numel", shape), lambda: count * width)
+        return tensor.fresh(shape=shape)
 
     def in_state(self, name: str, left: Any, right: Any) -> None:
         self.m.states[name] = sequences.equal(left, right) if isinstance(left, Seq) else t.equal(left, right)
 
     def record(self, name: str, **fields: Value) -> Value:
-        record = Opaque(name, kind="other", never_none=True, is_input=True)
+        record = Opaque(name, t.OUTSIDE, kind="other", never_none=True, is_input=True)
         record.children.update(fields)
         return record
 
@@ -196,10 +223,10 @@ class SymbolicInputs:
         return Answer(result)
 
     def table(self, name: str, item: Value) -> Value:
-        return Opaque(name, kind="other", never_none=True, is_input=True, item=item)
+        return Opaque(name, t.OUTSIDE, kind="other", never_none=True, is_input=True, item=item)
 
     def listing(self, name: str, item: Value) -> Value:
-        return Rows(t.variable(f"the length of {name}", low=1), lambda _: item)
+        return Rows(t.variable(f"the length of {name}", low=1, sources=t.OUTSIDE), lambda _: item)
 
     def block_ids(self, table: Tensor, blocks: Int) -> Value:
         return table.view(storage=BlockIds(blocks))

@@ -44,7 +44,7 @@ class Matcher:
 
         merged = zip(keys, self.m.items(self.m.each(value, one)), strict=True)
         own = found[0] if len(found) == 1 else before
-        self.axes.sizes = own | {key: size for key, size in merged if t.is_int(size) or type(size) is tuple}
+        self.axes.sizes = own | {key: size for key, size in merged if t.is_int(size) or type(size) in (tuple, Seq)}
 
     def count(self, name: str, value: Value, parameter: str, label: str, record: str = "") -> None:
         """Bind the axis that an integer parameter or field is named like."""
@@ -145,7 +145,7 @@ class Matcher:
         shape = g.shape_of(m, x)
         for at, dim in enumerate(spec.dims):
             if dim.variadic:
-                size: Value = shape[at : len(shape) - count + at + 1] if isinstance(shape, tuple) else None
+                size: Value = g.between(shape, at, count - at - 1)
             else:
                 size = g.size(shape, at if star is None or at < star else g.rank(shape) - count + at)
             self._size(dim, size, parameter, label if dim.variadic else f"axis {at} of {label}", record)
@@ -157,7 +157,7 @@ class Matcher:
             fits = (
                 m.unknown_flag()
                 if wanted is None or size is None or (dim.variadic and dim.broadcast)
-                else equal(m, size, wanted)
+                else g.are_alike(size, wanted) or equal(m, size, wanted)
             )
             text = f"{_plain(where)} is {{size}}, but {_plain(dim.text)} is {{wanted}}{_plain(source)}"
             if dim.size is not None:

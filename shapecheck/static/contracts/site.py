@@ -25,7 +25,10 @@ from shapecheck.static.symbolic.values import ABSENT, Opaque, Value, alternative
 class CallSite:
     """`arguments` are those that the call passes."""
 
-    def __init__(self, m: Interpreter, op: str, arguments: dict[str, Value], is_kernel: bool = False) -> None:
+    def __init__(
+        self, m: Interpreter, op: str, arguments: dict[str, Value], is_kernel: bool = False, is_enforced: bool = True
+    ) -> None:
+        self.is_enforced = is_enforced
         self.m, self.op, self.is_kernel, self.sites = m, op, is_kernel, m.sites()
         self.values = {name: m.frozen(value) for name, value in arguments.items()}
         call = m.frames[-1].node
@@ -39,7 +42,10 @@ class CallSite:
     def oblige(
         self, rule: Rule, holds: Bool, confirm: Confirm, used: Iterable[Value], is_relation: bool = True
     ) -> None:
-        """`used` are the values that the condition names."""
+        """`used` are the values that the condition names. torch's own functions follow autocast, and raise plainly."""
+        if self.op.startswith("torch.nn.") and (self.m.forgiving or (self.m.autocast and "dtype" in rule.name)):
+            self.unchecked("autocast or an except clause may mend the call", rule.name)
+            return
         has_none = any(option is None for value in used for _, option in alternatives(value))
         more = {"op": self.op, "siblings": self.siblings, "is_kernel": self.is_kernel, "given": self.given}
         more["on_placeholder"] = self.has_computed_none and has_none
@@ -49,6 +55,7 @@ class CallSite:
 
     def demand(self, holds: Bool, rule: Rule, text: str, blamed: tuple[str, ...], shown: dict[str, Value]) -> None:
         """A condition of an annotation."""
+        rule = rule if self.is_enforced else replace(rule, level="warning")
         word = worded(rule, holds, text, {name: self.m.frozen(value) for name, value in shown.items()})
 
         def confirm(concrete: Concrete) -> Finding | None:
@@ -85,8 +92,7 @@ class CallSite:
         return holds
 
     def unchecked(self, reason: str, rule: str = REMAINING) -> None:
-        if not self.m.silent:
-            self.m.records.unchecked.append((self.sites, rule, reason))
+        self.m.leave_undecided(self.sites, rule, reason)
 
 
 def _without_project_code(m: Interpreter, node: Any, written: dict[str, ast.expr]) -> Any:
@@ -114,9 +120,10 @@ def truth_of(m: Interpreter, tree: ast.expr) -> Bool:
     """The truth of a rule. It is false where it raises, or where it reads past the end of a known list."""
     mark, assumed = m.mark(), len(m.assumed)
     try:
-        holds = condition(m, tree)
+        with m.changed(catching=False):
+            holds = condition(m, tree)
         needs = [
-            t.implies(t.all_of(*path[len(mark.path) :]), part) for path, part in m.assumed[assumed:] if _is_known(part)
+            t.implies(t.all_of(*path[len(mark.path) :]), part) for path, part in m.assumed[assumed:] if t.is_known(part)
         ]
         holds = t.all_of(holds, *m.path[len(mark.path) :], *needs)
     except PathEnded:
@@ -124,10 +131,6 @@ def truth_of(m: Interpreter, tree: ast.expr) -> Bool:
     m.rewind(mark)
     del m.assumed[assumed:]
     return holds
-
-
-def _is_known(condition: Bool) -> bool:
-    return all(symbol.kind == "admitted" for symbol in t.inputs(t.symbols(condition)))
 
 
 def scope_for(m: Interpreter, function: Function, names: dict[str, Value]) -> Frame:

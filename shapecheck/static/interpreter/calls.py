@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import cast
 
 from shapecheck.core.contracts.callees import LIBRARIES
-from shapecheck.static.interpreter import objects
-from shapecheck.static.interpreter.interpreter import GRAPH, Exhausted, Interpreter, Unmodelled, last_name
+from shapecheck.static.interpreter import handlers, objects
+from shapecheck.static.interpreter.globals import is_pure
+from shapecheck.static.interpreter.interpreter import GRAPH, Doubt, Exhausted, Interpreter, Unmodelled, last_name
 from shapecheck.static.interpreter.state import Frame, PathEnded
-from shapecheck.static.source.syntax import descendants, summary_of
+from shapecheck.static.source.index import Import
+from shapecheck.static.source.syntax import descendants, name_of, summary_of
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function
 from shapecheck.static.symbolic.terms import Tag, Term
@@ -23,15 +25,16 @@ from shapecheck.static.symbolic.values import (
     Super,
     Tensor,
     Value,
+    holds_integers,
     is_constant,
-    mentioned,
 )
 
 MAX_CALL_DEPTH = 12
 
 _TRANSPARENT = "staticmethod classmethod property cached_property override final no_grad inference_mode compile disable"
-_TRANSPARENT += " cache lru_cache wraps contract contract_for jaxtyped beartype dict"
+_TRANSPARENT += " cache lru_cache wraps contract contract_for jaxtyped beartype dict setter no_type_check typechecked"
 _RESIZING = frozenset("append extend insert pop remove clear add update setdefault popitem discard appendleft".split())
+RESHAPING = frozenset("unsqueeze_ squeeze_ transpose_ t_ resize_ resize_as_ set_ as_strided_ swapaxes_ resize".split())
 _IGNORED = frozenset("print debug info warning error exception warn warning_once info_once format".split())
 _VETTING = re.compile(r"^_*(assert|check|ensure|validate|verify)($|_|[A-Z])")
 
@@ -65,6 +68,7 @@ def _call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict[str, Va
         raise PathEnded
     dotted = getattr(callee, "dotted", None)
     if m.in_contract is None and (name := m.globals.contract_of(callee) or m.globals.contract_written_by(callee)):
+        m.doubt = max(m.doubt, Doubt.MAY_RAISE)
         return m.call_kernel(name, args, kwargs)
     if isinstance(callee, Function):
         return m.call_source(callee, bind(m, callee, args, kwargs))
@@ -77,10 +81,8 @@ def _call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict[str, Va
         if (capturing := m.globals.reach.capture_calls.get(dotted.rpartition(".")[2])) is not None:
             m.put(GRAPH, capturing)
         return m.call_model(dotted, args, kwargs)
-    if isinstance(callee, Opaque) and callee.cls is not None:
-        for name in ("__call__", "forward"):
-            if isinstance(method := m.globals.class_member(callee.cls, name), Function):
-                return call(m, method, [callee, *args], kwargs)
+    if method := m.special(callee, "__call__") or m.special(callee, "forward"):
+        return call(m, method, args, kwargs)
     raise Unmodelled
 
 
@@ -89,15 +91,11 @@ def _unknown_call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict
     if isinstance(callee, Opaque):
         receiver, name = callee.attribute_of or (None, (callee.dotted or "").rpartition(".")[2])
     if name == "register_buffer" and len(args) >= 2 and isinstance(args[0], str):
-        objects.set_attribute(m, receiver, args[0], args[1])
-        return None
+        return m.call_model(f"{objects.MODULE}.{name}", [receiver, *args[:2]], {})
     given = (*args, *kwargs.values())
-    result = m.opaque(receiver, *given)
-    node = m.frames[-1].node
-    if isinstance(node, ast.Call):
-        result.name = (
-            ast.unparse(node.func)[-60:] + "(...)" if isinstance(node.func, ast.Name | ast.Attribute) else result.name
-        )
+    result = m.opaque(receiver, callee, *given)
+    if isinstance(callee, Function | Class) and _reads_the_outside(callee):
+        result.sources |= t.OUTSIDE
     if all(is_constant(value) or isinstance(value, Opaque | Term) for value in given):
         result.call = ((receiver, name) if isinstance(callee, Method) else callee, *kwargs, *given)
     if m.on_leave is not None and (
@@ -106,23 +104,38 @@ def _unknown_call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict
         m.on_leave(f"{result.name} cannot be followed, and may state rules")
     if name in _IGNORED or m.in_contract is not None:
         return result
-    if _VETTING.search(name) and mentioned(*map(m.contents, given)):  # Only some inputs may get past it.
-        m.enter(m.unknown_flag(*given))
+    if _VETTING.search(name) and t.admitted(m.sources_of(*given)):  # Only some inputs may get past it.
+        m.demand(m.unknown_flag(*given))
     dotted = getattr(callee, "dotted", None) or ""
     is_library = dotted.startswith(("torch.", "numpy.", "math.", "builtins."))
     if isinstance(receiver, Tensor) or (is_library and not dotted.startswith(("torch.ops", "torch.distributed"))):
         is_in_place = name.endswith("_") or name in ("fill", "sort", "copyto")
         m.escape((kwargs.get("out"), (receiver, *args[:1]) if is_in_place else ()))
-        for value in given:
-            m.escape(value.receiver if isinstance(value, Method) else None)
+        is_given = name in ("setattr", "delattr", "next", "exec", "eval", "vars", "shuffle")
+        m.escape(tuple(v for v in given if is_given or isinstance(v, Method | Function | Partial)))
+        result.may_be = tuple(value for value in given if isinstance(value, Box | tuple) and _holds_objects(m, value))
         return result
-    if isinstance(receiver, Opaque) and name in _RESIZING:
+    if isinstance(receiver, Opaque) and name in RESHAPING:
+        m.reshaped(receiver)
+    elif isinstance(receiver, Opaque) and name in _RESIZING and receiver.cls is None:
         m.resized(receiver)
     elif not isinstance(receiver, Super):
         m.escape(receiver)
-    for value in given:
-        _let_go(m, value)
+    if isinstance(callee, Function | Class) and not RESHAPING.isdisjoint(summary_of(callee.node).called):
+        for tensor in [value for value in given if isinstance(value, Tensor)]:
+            m.reshaped(tensor)
+    m.escape((*given, callee if isinstance(callee, Function) else None, *getattr(callee, "may_be", ())))
     return result
+
+
+def _reads_the_outside(callee: Function | Class) -> bool:
+    """As far as its own text shows."""
+    found = (binding for name in summary_of(callee.node).names for binding in callee.source.bindings.get(name, ()))
+    return any(not is_pure(each.dotted) if isinstance(each, Import) else each is not callee.node for each in found)
+
+
+def _holds_objects(m: Interpreter, container: Value) -> bool:
+    return not holds_integers(m.contents(container))
 
 
 def _may_state_rules(m: Interpreter, callee: Value) -> bool:
@@ -133,19 +146,6 @@ def _may_state_rules(m: Interpreter, callee: Value) -> bool:
         frame = m.frames[-1]
         return any(isinstance(node, ast.Expr) and node.value is frame.node for node in descendants(frame.function.node))
     return not isinstance(callee, Method)
-
-
-def _let_go(m: Interpreter, value: Value) -> None:
-    """A function that is handed on may be called at any time, and change what it closes over."""
-    m.escape(value.receiver if isinstance(value, Method) else value)
-    if isinstance(value, Function) and value.closure is not None:
-        found = summary_of(value.node)
-        for name in sorted(found.names):
-            held = m.get((value.closure, name))
-            if name in found.outer:
-                m.put((value.closure, name), Opaque(name))
-            elif isinstance(held, Box):
-                m.escape(held)
 
 
 def define(m: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda, qualname: str) -> Function:
@@ -175,7 +175,11 @@ def bind(m: Interpreter, function: Function, args: list[Value], kwargs: dict[str
         if name not in bound:
             given = kwargs.get(name, forwarded.get((name,), ABSENT))
             default = (
-                Opaque(name) if hidden else default_of(m, function, name) if m.present(given) is not True else None
+                m.opaque(kwargs.get("*"), kwargs.get("**"))
+                if hidden
+                else default_of(m, function, name)
+                if m.present(given) is not True
+                else None
             )
             if given is ABSENT and default is ABSENT:
                 raise Unmodelled
@@ -184,7 +188,7 @@ def bind(m: Interpreter, function: Function, args: list[Value], kwargs: dict[str
         bound[spec.vararg.arg] = kwargs.get("*", tuple(args[len(positional) :]))
     if spec.kwarg:
         extra = {name: value for name, value in kwargs.items() if name not in bound and name != "*"}
-        rest = Opaque(spec.kwarg.arg, kind="other")
+        rest = Opaque(spec.kwarg.arg, m.sources_of(kwargs.get("**")), "other")
         rest.children.update({key: value for key, value in forwarded.items() if key[0] not in bound})
         bound[spec.kwarg.arg] = m.box(rest if "**" in kwargs else extra, "dict")
     return bound
@@ -196,35 +200,43 @@ def _known_entries(table: Value) -> dict[tuple[str], Value]:
     return {key: value for key, value in entries.items() if isinstance(key, tuple) and t.is_int(value)}
 
 
-def unknown_arguments(m: Interpreter, function: Function) -> dict[str, Value]:
+def unknown_arguments(m: Interpreter, function: Function, sources: frozenset[t.Symbol] = t.OUTSIDE) -> dict[str, Value]:
     spec = function.node.args
-    bound = {p.arg: objects.annotated(m, p.arg, p.annotation, function.source) for p in function.parameters}
+    bound = {p.arg: objects.annotated(m, p.arg, p.annotation, function.source, sources) for p in function.parameters}
     for symbol in t.symbols(*(value.number for value in bound.values())):
         symbol.tags.add(Tag.PARAMETER)
-    return {**bound, **{rest.arg: Opaque(rest.arg) for rest in (spec.vararg, spec.kwarg) if rest}}
+    return {**bound, **{rest.arg: Opaque(rest.arg, sources) for rest in (spec.vararg, spec.kwarg) if rest}}
 
 
-def step_into(m: Interpreter, function: Function, bound: dict[str, Value]) -> Value:
+def step_into(
+    m: Interpreter,
+    function: Function,
+    bound: dict[str, Value],
+    on_return: Callable[[Value], None] | None = None,
+    budget: int | None = None,
+) -> Value:
+    """Without a `budget` of steps, only a function that leads to no check has one."""
     recursive = any(frame.function.node is function.node for frame in m.frames)
     if recursive or len(m.frames) >= MAX_CALL_DEPTH + 8 * (m.in_contract is not None) or not _can_follow(function):
         raise Unmodelled
-    if (
+    if budget is None and (
         m.in_contract is not None
         or m.strict
         or _continues_constructor(m, function, bound)
         or (not m.silent and m.globals.reach.leads_to_check(function.source, function.node))
     ):
         return run(m, function, bound)
-    if m.globals.too_costly.get(function.node, -1) >= m.helper_budget:
+    budget = budget or m.helper_budget
+    if m.globals.too_costly.get(function.node, -1) >= budget:
         raise Unmodelled
     mark, outer_limit, assumed = m.mark(), m.limit, len(m.assumed)
     try:
-        with m.changed(limit=min(outer_limit, m.steps + m.helper_budget)):
-            return run(m, function, bound)
+        with m.changed(limit=min(outer_limit, m.steps + budget)):
+            return run(m, function, bound, on_return)
     except Exhausted:
         if m.steps > outer_limit:
             raise
-    m.globals.too_costly[function.node] = m.helper_budget
+    m.globals.too_costly[function.node] = budget
     m.rewind(mark)
     del m.assumed[assumed:]
     raise Unmodelled
@@ -251,19 +263,30 @@ def _can_follow(function: Function) -> bool:
     return (
         not is_stub
         and not summary_of(function.node).is_generator
-        and set(function.decorators) <= set(_TRANSPARENT.split())
+        and all(name in _TRANSPARENT.split() or _holds_a_contract(function, name) for name in function.decorators)
     )
 
 
+def _holds_a_contract(function: Function, name: str) -> bool:
+    match function.source.bindings.get(name):
+        case [ast.Assign(value=ast.Call(func))]:
+            return name_of(func) in ("contract", "jaxtyped")
+    return False
+
+
 def run(
-    m: Interpreter, function: Function, bound: dict[str, Value], on_return: Callable[[Value], None] | None = None
+    m: Interpreter,
+    function: Function,
+    bound: dict[str, Value],
+    on_return: Callable[[Value], None] | None = None,
+    on_annotation: Callable[[ast.AnnAssign, Value], None] | None = None,
 ) -> Value:
     """Execute a function's body. `on_return` sees each returned value on its own path."""
-    frame = Frame(function, m.mark(), function.closure, on_return=on_return)
+    frame = Frame(function, m.mark(), function.closure, on_return=on_return, on_annotation=on_annotation)
     for name, value in bound.items():
-        m.put((frame, name), value)
+        m.put((frame, name), m.keep(value))
     frame.start = m.mark()
-    if not m.silent:
+    if not m.silent and not m.errors_only:
         m.records.entered[function.node] = function
     captures = not m.globals.reach.capture_calls.keys().isdisjoint(summary_of(function.node).called)
     m.frames.append(frame)
@@ -285,9 +308,11 @@ def run(
 
 def leave(m: Interpreter, node: ast.AST, value: Value) -> None:
     frame = m.frames[-1]
+    handlers.run_finals(m, 0)
     if frame.on_return is not None:
         m.at(node)
-        with m.tentatively():
+        with m.tentatively(), m.changed(catching=False):
             frame.on_return(value)
     frame.returns.append(m.exit(frame.start, value))
+    m.jumps += 1
     raise PathEnded

@@ -4,27 +4,50 @@ import ast
 from collections.abc import Callable
 from typing import Any
 
-from shapecheck.static.interpreter import calls, containers, objects, operations
+from shapecheck.static.interpreter import calls, comprehensions, containers, objects, operations
 from shapecheck.static.interpreter.containers import is_key
-from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
+from shapecheck.static.interpreter.interpreter import Doubt, Interpreter, Unmodelled
 from shapecheck.static.interpreter.records import Branch
-from shapecheck.static.interpreter.state import Frame
 from shapecheck.static.source.syntax import descendants, summary_of
 from shapecheck.static.symbolic import rewriting, sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Function, Scope
 from shapecheck.static.symbolic.sequences import Seq
-from shapecheck.static.symbolic.solver import parts_of
-from shapecheck.static.symbolic.terms import Bool, Int, Term
-from shapecheck.static.symbolic.values import ABSENT, Answer, Opaque, Rows, Slice, Super, Value, is_constant
-
-MAX_UNROLLED = 64
+from shapecheck.static.symbolic.terms import Bool, Term
+from shapecheck.static.symbolic.values import (
+    ABSENT,
+    Answer,
+    Opaque,
+    Rows,
+    Slice,
+    Super,
+    Tensor,
+    Value,
+    options_of,
+)
 
 
 def evaluate(m: Interpreter, node: ast.expr) -> Value:
     m.steps += 1
     handler = _HANDLERS.get(type(node))
-    return handler(m, node) if handler else m.opaque()
+    value = handler(m, node) if handler else m.opaque()
+    if m.catching:
+        m.doubt = max(m.doubt, *map(_doubt_about, options_of(m.contents(value))))
+    return value
+
+
+def _doubt_about(value: Value) -> Doubt:
+    """Only for plain Python do the models state every way in which an operation fails."""
+    if isinstance(value, Opaque) and (value.dotted or value.cls):
+        return Doubt.NONE if (value.dotted or "").startswith("builtins.") else Doubt.MAY_RAISE
+    if isinstance(value, Opaque):
+        return Doubt.MAY_RAISE if value.sources >= t.OUTSIDE else Doubt.LOST
+    parts = (
+        (value.length, value.item) if isinstance(value, Seq) else value.shape if isinstance(value, Tensor) else value
+    )
+    if any(map(t.is_lost, t.inputs(t.symbols(*parts if isinstance(parts, tuple) else [parts])))):
+        return Doubt.LOST
+    return Doubt.MAY_RAISE if isinstance(value, Tensor) or not t.is_known(value) else Doubt.NONE
 
 
 def evaluate_optional(m: Interpreter, node: ast.expr | None) -> Value:
@@ -68,16 +91,19 @@ def _name(m: Interpreter, node: ast.Name) -> Value:
             return m.current(value)
         frame = frame.parent
     function = m.scope.function
-    if function.qualname != "<module>" and node.id in summary_of(function.node).assigned:
+    if (value := m.get((function.source, node.id))) is not ABSENT:
+        return m.each(value, lambda held: m.globals.lookup(function, node.id) if held is ABSENT else m.current(held))
+    found = summary_of(function.node)
+    if function.qualname != "<module>" and node.id in found.assigned and node.id not in found.globals:
         return Opaque(node.id)
     return m.current(m.globals.lookup(function, node.id))
 
 
-def _listed(m: Interpreter, nodes: list[ast.expr]) -> Value:
+def _listed(m: Interpreter, nodes: list[ast.expr], are_arguments: bool = False) -> Value:
     """A tuple, or a `Seq` or something opaque if a starred part has no known length."""
     parts = [(isinstance(n, ast.Starred), evaluate(m, n.value if isinstance(n, ast.Starred) else n)) for n in nodes]
     if not any(starred for starred, _ in parts):
-        return tuple(value for _, value in parts)
+        return tuple(value if are_arguments else m.keep(value) for _, value in parts)
 
     def combine(values: list[Value]) -> Value:
         found = [containers.rows(m, v) if starred else (v,) for (starred, _), v in zip(parts, values, strict=True)]
@@ -119,12 +145,16 @@ def _boolean(m: Interpreter, node: ast.BoolOp, first: int = 0) -> Value:
 
 
 def _compare(m: Interpreter, node: ast.Compare) -> Value:
-    left, results = evaluate(m, node.left), []
-    for op, right_node in zip(node.ops, node.comparators, strict=True):
-        right = evaluate(m, right_node)
-        results.append(operations.compare(m, op, left, right))
-        left = right
-    return results[0] if len(results) == 1 else t.all_of(*map(m.truth, results))
+    def chain(left: Value, at: int) -> Value:
+        right = evaluate(m, node.comparators[at])
+        result = operations.compare(m, node.ops[at], left, right)
+        if at == len(node.ops) - 1:
+            return result
+        first, rest = m.truth(result), list[Value]()
+        m.split(rewriting.without_branches(first), lambda: rest.append(chain(right, at + 1)), lambda: None)
+        return bool(rest) and t.all_of(first, m.truth(rest[0]))
+
+    return chain(evaluate(m, node.left), 0)
 
 
 def _unary(m: Interpreter, node: ast.UnaryOp) -> Value:
@@ -133,7 +163,7 @@ def _unary(m: Interpreter, node: ast.UnaryOp) -> Value:
     value = evaluate(m, node.operand)
     if isinstance(node.op, ast.Invert):
         return m.pure(value, lambda x: m.tensor(x).fresh() if operations.is_array(x) else m.opaque(x))
-    return operations.binary(m, "sub", 0, value) if isinstance(node.op, ast.USub) else value
+    return operations.binary(m, "sub" if isinstance(node.op, ast.USub) else "add", 0, value)
 
 
 def _binary(m: Interpreter, node: ast.BinOp) -> Value:
@@ -192,7 +222,7 @@ def _call(m: Interpreter, node: ast.Call) -> Value:
         callee = evaluate(m, node.func)
     if m.on_require is not None and getattr(callee, "dotted", None) == "shapecheck.require":
         return m.on_require(node)
-    args = _listed(m, node.args)
+    args = _listed(m, node.args, are_arguments=True)
     keywords = [(keyword.arg, evaluate(m, keyword.value)) for keyword in node.keywords]
     spread = [value for name, value in keywords if name is None]
 
@@ -216,80 +246,9 @@ def _lambda(m: Interpreter, node: ast.Lambda) -> Value:
 
 
 def _named(m: Interpreter, node: ast.NamedExpr) -> Value:
-    value = evaluate(m, node.value)
+    value = m.keep(evaluate(m, node.value))
     m.put((m.frames[-1], node.target.id), value)
     return value
-
-
-def _comprehension(m: Interpreter, node: ast.ListComp | ast.GeneratorExp | ast.SetComp | ast.DictComp) -> Value:
-    item = ast.Tuple([node.key, node.value], ast.Load()) if isinstance(node, ast.DictComp) else node.elt
-    found: list[Any] = []
-    symbolic: list[tuple[Int, Term] | None] = []
-
-    def run(loops: list[ast.comprehension]) -> None:
-        if not loops:
-            found.append(evaluate(m, item))
-            return
-        loop, items = loops[0], containers.rows(m, evaluate(m, loops[0].iter))
-
-        def body(value: Value) -> None:
-            m.assign(loop.target, value)
-            test = t.all_of(*[condition(m, test) for test in loop.ifs])
-            if m.decide(test) is None:
-                symbolic.append(None)
-            m.split(test, lambda: run(loops[1:]), lambda: None)
-
-        if isinstance(items, tuple) and len(items) + len(found) <= MAX_UNROLLED:
-            for value in items:
-                body(value)
-            return
-        items = items if isinstance(items, Rows) else Rows(len(items), lambda _: m.opaque())
-        index = t.variable("position", "admitted")
-        symbolic.append((items.length, index) if len(node.generators) == 1 and not loop.ifs else None)
-        with m.tentatively():
-            m.enter(t.all_of(t.at_most(0, index), t.below(index, items.length)))
-            body(items.at(index))
-
-    with m.changed(scope=Frame(m.scope.function, m.mark(), m.scope)):
-        run(node.generators)
-    kind = {ast.DictComp: "dict", ast.SetComp: "set"}.get(type(node), "list")
-    result: Value = tuple(found)
-    if symbolic:
-        if len(symbolic) == 1 and symbolic[0] is not None and len(found) == 1 and kind == "list":
-            result = _generalised(m, found[0], *symbolic[0])
-        else:
-            result = m.opaque(*found, kind=kind if kind == "list" else "other")
-        loop = node.generators[0]
-        if isinstance(result, Opaque) and isinstance(loop.target, ast.Tuple) and not isinstance(loop.iter, ast.Call):
-            result.from_records = True
-    elif kind == "dict":
-        result = dict(found) if all(is_key(key) for key, _ in found) else m.opaque(kind="other")
-    elif kind == "set":
-        result = _distinct(m, result)
-    return result if isinstance(node, ast.GeneratorExp) else m.box(result, kind)
-
-
-def _generalised(m: Interpreter, value: Value, length: Int, index: Term) -> Value:
-    """The sequence whose item at `index` is `value`."""
-    if isinstance(value, Opaque) or t.is_bool(value) or t.is_int(value):
-        item = m.integer(value)
-        # What is unknown in one item is another unknown in the next.
-        own = [s for s in t.symbols(item) if s.id > index.id and not _is_array(s, item)]
-        if not own and not isinstance(value, Opaque):
-            return Seq(length, rewriting.substitute(item, {index: t.INDEX}))
-    return m.opaque(value, kind="list", like=lambda: m.opaque().array.view(shape=(length,), values=None))
-
-
-def _is_array(symbol: t.Symbol, item: Value) -> bool:
-    return not symbol.sources and any(part.op == "at" and part.args[0] is symbol for part in parts_of([item]))
-
-
-def _distinct(m: Interpreter, items: Value) -> Value:
-    return (
-        tuple(dict.fromkeys(items))
-        if isinstance(items, tuple) and all(map(is_constant, items))
-        else m.opaque(items, kind="other")
-    )
 
 
 def _slice(m: Interpreter, node: ast.Slice) -> Value:
@@ -304,7 +263,7 @@ _HANDLERS: dict[type, Callable[[Interpreter, Any], Value]] = {
     ast.Slice: _slice,
     ast.Tuple: lambda m, node: _listed(m, node.elts),
     ast.List: lambda m, node: m.box(_listed(m, node.elts)),
-    ast.Set: lambda m, node: m.box(_distinct(m, _listed(m, node.elts)), "set"),
+    ast.Set: lambda m, node: containers.set_of(m, _listed(m, node.elts)),
     ast.Dict: _dict,
     ast.BinOp: _binary,
     ast.UnaryOp: _unary,
@@ -318,8 +277,5 @@ _HANDLERS: dict[type, Callable[[Interpreter, Any], Value]] = {
     ast.Await: lambda m, node: evaluate(m, node.value),
     ast.Yield: lambda m, node: m.opaque(evaluate_optional(m, node.value)),
     ast.YieldFrom: lambda m, node: m.opaque(evaluate(m, node.value)),
-    ast.ListComp: _comprehension,
-    ast.GeneratorExp: _comprehension,
-    ast.SetComp: _comprehension,
-    ast.DictComp: _comprehension,
+    **dict.fromkeys([ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp], comprehensions.evaluate),
 }

@@ -38,6 +38,10 @@ NEVER_READ = frozenset(
     {"torch", "torch_npu", "numpy", "jaxtyping", "shapecheck", "builtins", "typing", "os", "math", "functools"}
     | {"dataclasses", "enum", "types", "copy", "itertools"}
 )
+_PURE = re.compile(
+    r"(builtins(?!\.(__|input|open))|bisect|collections|copy|einops|functools|heapq|itertools|math|numpy|operator|re|statistics|typing)\b"
+    r"|torch(\.(Tensor|fft|linalg|nn|special)\b|\.(?!is_|get_|version|cuda|npu)\w+$|$)"
+)
 _ENUMS = frozenset({"Enum", "IntEnum", "StrEnum", "Flag", "IntFlag"})
 
 
@@ -72,8 +76,7 @@ class Globals:
 
     def has_methods(self, dotted: str) -> bool:
         """Whether this is a class, some method of which has a contract."""
-        every = (spelling for name in self.contracts.names for spelling in self.contracts.spellings(name))
-        return any(spelling.rpartition(".")[0] == dotted for spelling in every)
+        return dotted.rpartition(".")[2][:1].isupper() and dotted in self.contracts.owners
 
     def contract_of(self, callee: Value) -> str | None:
         """`contracted`, for a value."""
@@ -166,7 +169,7 @@ class Globals:
                     return ABSENT
                 bindings = source.bindings.get(name, [])
                 if name in source.reassigned:
-                    return Opaque(name)
+                    return Opaque(name, t.OUTSIDE)
             except SourceError:
                 return ABSENT
             if not bindings and not hasattr(builtins, name):
@@ -199,7 +202,7 @@ class Globals:
         if owner is not None and _ENUMS & set(self.ancestry(owner)[1]):
             return Named(qualname)
         if not isinstance(binding, ast.Assign | ast.AnnAssign) or (assigned := binding.value) is None:
-            return Opaque(qualname)
+            return Opaque(qualname, t.OUTSIDE)
         target = binding.targets[0] if isinstance(binding, ast.Assign) else binding.target
         value = self.once(binding, lambda: self.evaluate(assigned, source))
         if isinstance(target, ast.Tuple) and isinstance(value, tuple) and len(value) == len(target.elts):
@@ -208,13 +211,13 @@ class Globals:
             return Opaque(qualname)
         # Other code fills in placeholders and containers, unless capitals say that they are constant.
         if value is None or (isinstance(value, Box) and not (name.isupper() and self.shared.get((value, "")))):
-            return Opaque(qualname)
-        if isinstance(value, Box) and re.search(rf"\b{name}{_CHANGE}", source.text):
-            return Opaque(qualname)
+            return Opaque(qualname, t.OUTSIDE)
+        if isinstance(value, Box) and (value.kind == "iterator" or re.search(rf"\b{name}{_CHANGE}", source.text)):
+            return Opaque(qualname, t.OUTSIDE)
         for field in list(value.written) if isinstance(value, Opaque) and value.cls is not None else ():
             held = self.shared.get((value, field))
             if held is None or isinstance(held, Box) or field in source.stored_attributes:
-                self.shared[value, field] = Opaque(f"{qualname}.{field}")
+                self.shared[value, field] = Opaque(f"{qualname}.{field}", t.OUTSIDE)
         return value.view(values=None) if isinstance(value, Tensor) and not name.isupper() else value
 
     def ancestry(self, cls: Class) -> tuple[list[Class], list[str]]:
@@ -244,15 +247,17 @@ class Globals:
         """A real object of a pack, as a value."""
         if is_constant(thing) or isinstance(thing, Rule):
             return thing
-        if isinstance(thing, tuple | list | frozenset | set | range):
+        if isinstance(thing, tuple | frozenset | set | range):
             items = sorted(thing, key=repr) if isinstance(thing, set | frozenset) else thing
             return tuple(map(self.from_object, items))
         return self.once(("imported", id(thing)), lambda: self._from_object(thing))
 
     def _from_object(self, thing: Any) -> Value:
         if isinstance(thing, dict):
-            box = Box("dict")
-            self.shared[box, ""] = {key: self.from_object(value) for key, value in thing.items()}
+            self.shared[box := Box("dict"), ""] = {key: self.from_object(value) for key, value in thing.items()}
+            return box
+        if isinstance(thing, list):
+            self.shared[box := Box("list"), ""] = tuple(map(self.from_object, thing))
             return box
         if isinstance(thing, ModuleType):
             is_own = thing.__name__.partition(".")[0] not in LIBRARIES
@@ -281,6 +286,11 @@ def _last(value: Value) -> str:
     return (getattr(value, "dotted", None) or "").rpartition(".")[2]
 
 
+def is_pure(dotted: str) -> bool:
+    """Whether what a library's function gives follows from its arguments."""
+    return bool(_PURE.match(dotted))
+
+
 def _external(dotted: str) -> Value:
     parent, _, name = dotted.rpartition(".")
     if parent in ("torch", "numpy") and dtypes.ALIASES.get(name, name) in dtypes.ITEMSIZE:
@@ -291,7 +301,7 @@ def _external(dotted: str) -> Value:
         return False
     if dotted == "numpy.newaxis":
         return None
-    value = Opaque(dotted, dotted=dotted, is_input=True)
+    value = Opaque(dotted, frozenset() if is_pure(dotted) else t.OUTSIDE, dotted=dotted, is_input=True)
     owner = parent.rpartition(".")[2]
     if owner[:1].isupper() and not owner.isupper() and name[:1].isupper():  # Members of one class differ.
         value.number, value.never_none = t.code_of(Named(dotted)), True

@@ -1,6 +1,8 @@
 """The interpreter's frames, budget and record keeping, and how it views a value as one type or another."""
 
 import ast
+import enum
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,6 +15,7 @@ from shapecheck.static.interpreter.globals import Globals
 from shapecheck.static.interpreter.records import Concrete, Confirm, Obligation, Records
 from shapecheck.static.interpreter.state import Frame, PathEnded, State
 from shapecheck.static.source.index import Site
+from shapecheck.static.source.syntax import summary_of
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function
@@ -24,17 +27,24 @@ from shapecheck.static.symbolic.values import (
     Choice,
     Epoch,
     Merged,
+    Method,
     Opaque,
+    Partial,
     Ratio,
+    Remembering,
+    Rows,
     Tensor,
     Value,
     mentioned,
     merge,
+    options_of,
 )
 
 ENTRY_BUDGET = 150_000
 # The steps that a function without any check in it may take, before its result is given up as opaque.
 HELPER_BUDGET = 2000
+MAX_GUARDED = 16
+_SIZED = re.compile(r"(?i)(list|dict|set|tuple|deque|str|int|float|Counter|Mapping|Sequence|Sequential|Tensor)$")
 GRAPH = ("graph", "@capturing")
 
 
@@ -46,6 +56,14 @@ class Unmodelled(Exception):
     """A model does not cover this use, so the result is opaque."""
 
 
+class Doubt(enum.IntEnum):
+    """How far the path falls short of saying whether a statement raises."""
+
+    NONE = 0
+    MAY_RAISE = 1
+    LOST = 2  # It may even raise for certain.
+
+
 def identity(value: Opaque) -> Int:
     """What a test of a value compares. The same call is taken to give the same answer to it."""
     return value.number if value.call is None else t.memo(("result", value.call), lambda: value.number)
@@ -55,6 +73,7 @@ class Interpreter(State):
     """While `silent`, nothing is recorded. While `strict`, every torch operation counts as a check.
 
     `on_trial` marks a run that only finds out what some code writes.
+    With `errors_only`, the code is judged on its own elsewhere, so nothing is counted.
     `calling` says that the attribute being looked up is about to be called.
     While `forgiving`, the code catches what a torch operation raises. Under `autocast`, torch mends mixed dtypes.
     """
@@ -73,17 +92,19 @@ class Interpreter(State):
     tensor_attribute: ClassVar[Callable[["Interpreter", Tensor, str], Value]]
     call_kernel: ClassVar[Callable[["Interpreter", str, list[Value], dict[str, Value]], Value]]
     call_source: ClassVar[Callable[["Interpreter", Function, dict[str, Value]], Value]]
+    modelled: ClassVar[Callable[["Interpreter", str, str], str | None]]
     constructed: ClassVar[Callable[["Interpreter", Class, Opaque], None]]
 
     def __init__(self, globals: Globals) -> None:
         super().__init__(globals.shared)
         self.globals = globals
-        self.records = Records()
+        self.records = Records(demanded=self.demanded)
         self.frames: list[Frame] = []
         self.limit, self._made = ENTRY_BUDGET, t.made()
         self.helper_budget = HELPER_BUDGET
         self.silent = self.strict = self.in_graph = self.calling = self.on_trial = False
-        self.forgiving = self.autocast = False
+        self.forgiving = self.autocast = self.errors_only = self.admits_all = False
+        self.doubt = Doubt.NONE
         self.memory_budget = globals.settings.memory_budget
         self.on_require: Callable[..., None] | None = None
         self.excluded: frozenset[str] = frozenset()
@@ -116,27 +137,50 @@ class Interpreter(State):
     ) -> Obligation:
         cut = len(self.path) if self.in_contract is None else self.in_contract
         guard, sites = t.all_of(*self.path[cut:]), more.pop("sites", None) or self.sites()
+        condition = True if self.decide(condition) else condition
         found = Obligation(rule, condition, guard, self.path[:cut], tuple(self.assumed), sites, values, confirm, **more)
-        found.in_graph = self.in_graph
+        found.in_graph, found.admits_all = self.in_graph, self.admits_all
+        found.counted &= not self.errors_only
         if not self.silent:
             self.records.obligations.append(found)
         return found
 
-    def check(self, condition: Bool, rule: Rule, text: str, /, **values: Value) -> None:
+    def leave_undecided(self, sites: tuple[Site, ...], rule: str, reason: str) -> None:
+        if not self.silent and not self.errors_only:
+            self.records.unchecked.append((sites, rule, reason))
+
+    def check(self, condition: Bool, rule: Rule, text: str, /, only_always: bool = False, **values: Value) -> None:
         """A condition of a torch operation. `text` words its failure from `values`. Afterwards it is assumed."""
+        condition = condition if (truth := self.decide(condition)) is None else truth
         if self.in_contract is None and not (self.silent or self.forgiving) and (self.strict or condition is not True):
             values = {name: self.frozen(value) for name, value in values.items()}
-            self.oblige(rule, condition, values, worded(rule, condition, text, values), counted=self.strict)
-        if self.strict or isinstance(condition, bool) or condition.is_linear:  # The rest would only slow the solver.
+            self.oblige(
+                rule,
+                condition,
+                values,
+                worded(rule, condition, text, values),
+                counted=self.strict,
+                only_always=only_always,
+            )
+        # The rest would only slow the solver.
+        if self.strict or self.catching or isinstance(condition, bool) or condition.is_linear:
             self.assume(condition)
 
     def opaque(self, *sources: Value, kind: str | None = None, **known: Any) -> Opaque:
-        node = next((frame.node for frame in reversed(self.frames) if frame.function.imported is None), None)
-        name = "a value" if node is None else f"the value at line {node.lineno}"
-        return Opaque(name, mentioned(*map(self.contents, sources)), kind, **known)
+        return Opaque(self._name_for(sources), self.sources_of(*sources), kind, **known)
 
     def unknown_flag(self, *sources: Value) -> Term:
-        return t.flag("a condition", sources=mentioned(*map(self.contents, sources)))
+        return t.flag(self._name_for(sources), sources=self.sources_of(*sources))
+
+    def sources_of(self, *values: Value) -> frozenset[t.Symbol]:
+        return mentioned(*map(self.contents, values))
+
+    def _name_for(self, sources: tuple[Value, ...]) -> str:
+        """In the words of the checked code. In a contract, what is unknown is one of the call's arguments."""
+        if self.in_contract is not None and (given := [s for s in sources if isinstance(s, Opaque | Tensor)]):
+            return given[0].name
+        frame = next((frame for frame in reversed(self.frames) if frame.function.imported is None), None)
+        return "a value" if frame is None or frame.node is None else frame.function.source.words_for(frame.node)
 
     def is_excluded(self, value: Value) -> bool:
         """Whether this is a constant or a class that the convention in force rules out."""
@@ -147,8 +191,8 @@ class Interpreter(State):
         if isinstance(is_in_state, Term) and (fact := self.states.get(last_name(value))) is not None:
             self.assume(t.implies(is_in_state, fact))
 
-    def box(self, contents: Value, kind: str = "list") -> Box:
-        box = Box(kind)
+    def box(self, contents: Value, kind: str = "list", over: tuple[Value, ...] = ()) -> Box:
+        box = Box(kind, over)
         self.put((box, ""), contents)
         return box
 
@@ -157,7 +201,26 @@ class Interpreter(State):
         if not isinstance(value, Box):
             return value
         held = self.get((value, ""))
-        return Opaque("a container") if held is ABSENT else held
+        return Opaque(f"a {value.kind}") if held is ABSENT else held
+
+    def keep(self, value: Value) -> Value:
+        """The value as a variable holds it. Nothing is known of an iterator there, which any use may advance."""
+        if (type(value) is Box and value.kind == "iterator") or type(value) is Choice:
+            for option in options_of(value):
+                if isinstance(option, Box) and option.kind == "iterator":
+                    held = self.contents(option)
+                    return Opaque(self._name_for(()), mentioned(held), "iterator", may_be=(held,))
+        return value
+
+    def special(self, value: Value, name: str) -> Value:
+        """A bound method such as `__len__`, if the value's class is in the source or has a model of it."""
+        if type(value) is not Opaque:
+            return None
+        if value.cls is not None and isinstance(method := self.globals.class_member(value.cls, name), Function):
+            return Partial(method, (value,))
+        if value.instance_of and (dotted := self.modelled(value.instance_of, name)):
+            return Partial(self.globals.external(dotted), (value,))
+        return None
 
     def current(self, value: Value) -> Value:
         """An opaque object is replaced when it may have changed."""
@@ -203,7 +266,7 @@ class Interpreter(State):
             return tensor.values
         length = 1 if tensor.shape == () else tensor.size(0)
         if epoch not in tensor.notes:
-            tensor.notes[epoch] = sequences.unknown("contents", length, sources=mentioned(tensor))
+            tensor.notes[epoch] = sequences.unknown(f"the contents of {tensor.name}", length, sources=mentioned(tensor))
         found: Seq = tensor.notes[epoch]
         return found
 
@@ -227,6 +290,16 @@ class Interpreter(State):
         if isinstance(tensor.shape, tuple) and tensor.rank != 1:
             raise Unmodelled
         return self.values_of(tensor)
+
+    def guarded(self, values: Seq) -> sequences.Guarded | None:
+        """The items of a sequence that is known to be short."""
+        most = self.bounds(values.length)[1]
+        places = range(int(most)) if most <= MAX_GUARDED else None
+        return (
+            None
+            if places is None
+            else [(self.decide(g := t.below(at, values.length)) or g, values.at(at)) for at in places]
+        )
 
     def items(self, value: Value) -> tuple[Value, ...]:
         """The items of a tuple or list of known length."""
@@ -252,11 +325,13 @@ class Interpreter(State):
             return sum(self.integer(self.present(item)) for item in value.values())
         if isinstance(value, tuple | str | bytes):
             return len(value)
-        if isinstance(value, Seq):
+        if isinstance(value, Seq | Rows):
             return value.length
+        if method := self.special(value, "__len__"):
+            return self.integer(self.call(method, [], {}))
         tensor = self.tensor(value)
         if tensor.shape == () and tensor.library is None:  # The sum of a data frame, say.
-            return t.variable("a length", low=0)
+            return t.variable(f"len({tensor.name})", low=0, sources=mentioned(tensor))
         if tensor.shape == ():
             raise PathEnded
         return tensor.size(0)
@@ -276,20 +351,28 @@ class Interpreter(State):
             return bool(value)
         if isinstance(value, Term | Ratio):
             return t.negate(t.equal(value.top if isinstance(value, Ratio) else value, 0))
-        if isinstance(value, Box | Seq):
+        if (isinstance(value, Box) and value.kind != "iterator") or isinstance(value, Seq | Rows):
             try:
                 return t.below(0, self.length(value))
             except Unmodelled:
                 return self.unknown_flag(value)
         if isinstance(value, Tensor):
             return self._truth(self.integer(value)) if value.shape == () else self.unknown_flag(value)
-        if not isinstance(value, Opaque) or (value.cls is not None and value.never_none):
+        if not isinstance(value, Opaque):
+            return True
+        if value.never_none and (method := self.special(value, "__bool__") or self.special(value, "__len__")):
+            return self.truth(self.call(method, [], {}))
+        if value.never_none and (value.instance_of or (value.cls is not None and self._is_plain(value.cls))):
             return True
         if value.call is not None:  # The same test is taken to give the same answer, as `is_310p()` does.
             found = t.memo(value.call, lambda: self.unknown_flag(value))
             return t.all_of(found, t.negate(self.is_none(value)))
         present = t.negate(self.is_none(value))
         return t.all_of(present, t.below(0, self.length(value)) if value.kind == "list" else self._truth(value.number))
+
+    def _is_plain(self, cls: Class) -> bool:
+        """Whether no base that cannot be read makes it a container or a number."""
+        return not any(map(_SIZED.search, self.globals.ancestry(cls)[1]))
 
     def is_none(self, value: Value) -> Bool:
         def test(option: Value) -> Bool:
@@ -312,26 +395,67 @@ class Interpreter(State):
         elif isinstance(value, Box) and depth:
             held = self.contents(value)
             self.escape(tuple(held.values()) if isinstance(held, dict) else held, depth - 1)
-            self.put((value, ""), Opaque("a container", mentioned(held), "list" if value.kind == "list" else "other"))
+            if value.kind != "range":
+                kind = "list" if value.kind == "list" else "other"
+                self.put((value, ""), Opaque(f"a {value.kind} after {self._name_for(())}", mentioned(held), kind))
+        elif isinstance(value, Partial | Method):
+            self.escape(value.receiver if isinstance(value, Method) else (value.callee, *value.args), depth)
+        elif isinstance(value, Function) and depth:
+            self._let_go(value, depth)
         elif isinstance(value, Opaque) and depth and not value.is_input:
+            self.escape(value.may_be, depth - 1)
             for name in list(value.written):
                 if (held := self.get((value, name))) is not ABSENT:
                     self.escape(held, depth - 1)
-                    self.put((value, name), Opaque(f"{value.name}.{name}", mentioned(held)))
+                    self.put((value, name), Opaque(f"{value.name}.{name}", mentioned(held) | value.sources))
             if "array" in vars(value):
                 self.overwrite(value.array)
 
-    def reshaped(self, x: Tensor) -> Opaque:
-        """A tensor has got another shape in place. Gives what now stands wherever it was held."""
-        changed = Opaque("a tensor changed in place", mentioned(x), x.library)
+    def _let_go(self, function: Function, depth: int) -> None:
+        """A function that is handed on may be called at any time, and change what it closes over."""
+        if not self.silent and function.imported is None:
+            self.records.let_go[function.node] = function
+        found, scope = summary_of(function.node), function.closure
+        while scope is not None:
+            for name in sorted(found.names):
+                if (held := self.get((scope, name))) is not ABSENT and name in found.outer:
+                    self.put((scope, name), Opaque(name, may_be=(held,)))
+                elif isinstance(held, Box) and found.may_change(name):
+                    self.escape(held, depth - 1)
+            scope = scope.parent
+        for name in found.globals:
+            self.put((function.source, name), Opaque(name, t.OUTSIDE))
+
+    def reshaped(self, x: Tensor | Opaque, now: Tensor | None = None) -> Value:
+        """A tensor has got another shape in place, which is that of `now` if it is known. Gives the changed tensor."""
+        changed = now or Opaque(f"{x.name} after {self._name_for(())}", mentioned(x), may_be=(x,))
+        identity = _identity_of(x)
+
+        def after(held: Value) -> Value:
+            if held is x:
+                return changed
+            if isinstance(held, Tensor | Opaque) and not identity.isdisjoint(_identity_of(held)):
+                return Opaque(f"{held.name} after {self._name_for(())}", mentioned(held), may_be=(held,))
+            if isinstance(held, Choice):
+                yes, no = after(held.yes), after(held.no)
+                return held if (yes, no) == (held.yes, held.no) else Choice(held.condition, yes, no, held.is_branch)
+            parts = list(held.values() if isinstance(held, dict) else held if isinstance(held, tuple) else ())
+            items = list(map(after, parts))
+            if all(new is old for new, old in zip(items, parts, strict=True)):
+                return held
+            return dict(zip(held, items, strict=True)) if isinstance(held, dict) else tuple(items)
+
+        if now is not None:
+            now.identity = identity
         for key, held in list(self.memory.items()):
-            if isinstance(held, Tensor | Opaque) and x in (held, vars(held).get("array")):
-                self.put(key, changed)
+            if (new := after(held)) is not held:
+                self.put(key, new)
         return changed
 
     def resized(self, value: Opaque) -> None:
         """An unknown list or dict has grown or shrunk."""
-        after = Opaque(value.name, value.sources, value.kind, value.cls, value.never_none)
+        self.escape(tuple(option for option in value.may_be if not isinstance(option, Tensor)))
+        after = Opaque(value.name, value.sources, value.kind, value.cls, value.never_none, may_be=value.may_be)
         after.number = value.number
         self.put((value, "@now"), after)
 
@@ -349,6 +473,8 @@ class Interpreter(State):
             return tuple(self.frozen(item, depth) for item in value)
         if isinstance(value, Box):
             return [self.frozen(self.contents(value), depth - 1)] if depth else None
+        if isinstance(value, Opaque) and value.instance_of and self.globals.has_methods(value.instance_of):
+            return Remembering(value.instance_of, tuple(self.get((value, name)) for name in value.written))
         if isinstance(value, Opaque) and value.written and depth:
             held = {name: self.get((value, name)) for name in value.written}
             fields = {name: item for name, item in (value.children | held).items() if str(name).isidentifier()}
@@ -361,6 +487,15 @@ class Interpreter(State):
         if self.steps > self.limit:
             raise Exhausted
         self.frames[-1].node = node
+
+
+def _identity_of(value: Value) -> frozenset[object]:
+    """The tensors that a value may be."""
+    if isinstance(value, Tensor):
+        return value.identity
+    options = [*value.may_be, vars(value).get("array")] if isinstance(value, Opaque) else []
+    options = [value.yes, value.no] if isinstance(value, Choice) else options
+    return frozenset().union(*map(_identity_of, options))
 
 
 def last_name(value: Value) -> str:

@@ -3,16 +3,29 @@
 import ast
 
 from shapecheck.core.values import dtypes
+from shapecheck.static.interpreter import declared_classes
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.state import PathEnded
 from shapecheck.static.source.index import Source
-from shapecheck.static.source.syntax import name_of, statements, targets_of
+from shapecheck.static.source.syntax import decorators_of, name_of, statements, targets_of
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function, Module
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Tag, Term
-from shapecheck.static.symbolic.values import ABSENT, Box, Method, Named, Opaque, Partial, Super, Tensor, Value
+from shapecheck.static.symbolic.values import (
+    ABSENT,
+    Box,
+    Method,
+    Named,
+    Opaque,
+    Partial,
+    Super,
+    Tensor,
+    Value,
+    mentioned,
+)
 
+MODULE = "torch.nn.Module"
 _KINDS = {
     "builtins.float": "float",
     "torch.Tensor": "torch",
@@ -71,6 +84,8 @@ def _unwritten(m: Interpreter, value: Opaque, name: str) -> Value:
         return m.globals.external(f"{value.dotted}.{name}")
     if value.instance_of and m.globals.contracted(f"{value.instance_of}.{name}"):
         return Partial(m.globals.external(f"{value.instance_of}.{name}"), (value,))
+    if value.cls is None and (method := m.special(value, name)):
+        return method
     if value.cls is not None:
         member = m.globals.class_member(value.cls, name)
         order = m.globals.ancestry(value.cls)[0]
@@ -80,14 +95,20 @@ def _unwritten(m: Interpreter, value: Opaque, name: str) -> Value:
             return _bound(m, member, value, value.cls, name)
         if any(name in cls.made_on_demand and _starts_as_none(cls, name) for cls in order):
             return None  # The first call stands for all.
+        if method := m.special(value, name):
+            return method
         if owner is not None:
-            value.children[name] = annotated(m, f"{value.name}.{name}", owner.annotated[name].annotation, owner.source)
+            value.children[name] = annotated(
+                m, f"{value.name}.{name}", owner.annotated[name].annotation, owner.source, value.sources
+            )
     elif value.kind in ("torch", "numpy") or (value.kind is None and name in _TELLING and not _is_own_object(m, value)):
         value.used_as_array = True
         return m.tensor_attribute(m.tensor(value), name)
     child = value.child(name, f"{value.name}.{name}")
     assert isinstance(child, Opaque)
     child.attribute_of = child.attribute_of or (value, name)
+    if m.frames and m.in_contract is None and child.cls is child.instance_of is child.item is None:
+        declared_classes.give(child, declared_classes.of_attribute(m.globals, name, m.frames[-1].function.source))
     if name in ("device", "dtype") and child.kind is None:
         child.kind = name
     if name in m.globals.reach.token_fields and isinstance(child.number, Term):
@@ -123,7 +144,7 @@ def _is_class_constant(m: Interpreter, kind: Class, name: str) -> bool:
 
 def _bound(m: Interpreter, member: Value, instance: Value, cls: Value, name: str) -> Value:
     if member is ABSENT:
-        return t.memo(("member", cls, name), lambda: Opaque(name))
+        return t.memo(("member", cls, name), lambda: Opaque(name, t.OUTSIDE))
     if not isinstance(member, Function) or "staticmethod" in member.decorators:
         return member
     if "classmethod" in member.decorators:
@@ -140,38 +161,52 @@ def set_attribute(m: Interpreter, target: Value, name: str, value: Value) -> Non
         m.reshaped(target)
     elif isinstance(target, Opaque) and name in ("data", "shape") and target.used_as_array:
         m.resized(target)
-    elif isinstance(target, Opaque) and _is_property(m, target, name):  # Its setter may store anything.
+    elif isinstance(target, Opaque) and (setter := _setter_of(m, target, name)):
+        m.call(setter, [target, value], {})
+    elif m.special(target, "__setattr__"):
         m.escape((target, value))
     elif isinstance(target, Opaque) and target.dotted is None:
+        m.escape(target.may_be)
         target.written[name] = None
         m.put((target, name), value)
+    elif isinstance(target, Class):
+        target.members[name] = Opaque(f"{target.qualname}.{name}", mentioned(value))
     else:
         m.escape(value)
 
 
-def _is_property(m: Interpreter, owner: Opaque, name: str) -> bool:
-    found = (
-        [node for cls in m.globals.ancestry(owner.cls)[0] for node in cls.bindings.get(name, ())] if owner.cls else []
-    )
-    return any(name_of(decorator) == "setter" for node in found for decorator in getattr(node, "decorator_list", ()))
+def _setter_of(m: Interpreter, owner: Opaque, name: str) -> Function | None:
+    for cls in m.globals.ancestry(owner.cls)[0] if owner.cls else ():
+        for node in cls.bindings.get(name, ()):
+            if isinstance(node, ast.FunctionDef) and "setter" in decorators_of(node):
+                return m.globals.function(node, cls.source, f"{cls.qualname}.{name}", cls)
+    return None
 
 
-def annotated(m: Interpreter, name: str, annotation: ast.expr | None, source: Source) -> Opaque:
+def annotated(
+    m: Interpreter, name: str, annotation: ast.expr | None, source: Source, sources: frozenset[t.Symbol] = frozenset()
+) -> Opaque:
     """An unknown value. A plain annotation says which kind it is, but not that it is never None."""
-    value = Opaque(name)
+    value = Opaque(name, sources)
+    if annotation and (stated := declared_classes.stated_by(m.globals, annotation, source)):
+        declared_classes.give(value, stated)
+        return value
     if isinstance(annotation, ast.Constant) and isinstance(annotation.value, str) and annotation.value.isidentifier():
         annotation = ast.Name(annotation.value, ast.Load())
     if isinstance(annotation, ast.BinOp) and isinstance(annotation.right, ast.Constant):
-        return annotated(m, name, annotation.left, source)
+        return annotated(m, name, annotation.left, source, sources)
     if isinstance(annotation, ast.Subscript):
-        return annotated(m, name, annotation.slice if name_of(annotation) == "Optional" else annotation.value, source)
+        inner = annotation.slice if name_of(annotation) == "Optional" else annotation.value
+        return annotated(m, name, inner, source, sources)
     if isinstance(annotation, ast.Name | ast.Attribute):
         kind = m.globals.once(annotation, lambda: m.globals.evaluate(annotation, source))
         if isinstance(kind, Class) and not {"Enum", "IntEnum", "TypedDict", "Protocol"} & set(
             m.globals.ancestry(kind)[1]
         ):
             value.cls = kind
-        value.kind = _KINDS.get(getattr(kind, "dotted", None) or "")
+        dotted = getattr(kind, "dotted", None) or ""
+        value.kind, value.is_int = _KINDS.get(dotted), dotted == "builtins.int"
+        value.instance_of = MODULE if value.cls and is_module(m, value.cls) else None
     return value
 
 
@@ -182,11 +217,20 @@ def fields_of(m: Interpreter, cls: Class) -> dict[str, tuple[ast.AnnAssign, Clas
     return {name: (node, c) for c in records for name, node in c.annotated.items()} if records else None
 
 
+def instance_of(m: Interpreter, cls: Class | None, name: str, sources: frozenset[t.Symbol]) -> Opaque:
+    base = MODULE if cls and is_module(m, cls) else None
+    return Opaque(name, sources, cls=cls, never_none=True, instance_of=base)
+
+
+def is_module(m: Interpreter, cls: Class) -> bool:
+    return not {"Module", "PreTrainedModel", "LightningModule"}.isdisjoint(m.globals.ancestry(cls)[1])
+
+
 def construct(m: Interpreter, cls: Class, args: list[Value], kwargs: dict[str, Value]) -> Value:
     foreign = set(m.globals.ancestry(cls)[1]) - {"ABC", "Generic", "object"}
     if foreign & {"Enum", "IntEnum", "TypedDict"} or m.globals.class_member(cls, "__new__") is not ABSENT:
         raise Unmodelled
-    instance = Opaque(cls.node.name, cls=cls, never_none=True)
+    instance = instance_of(m, cls, cls.node.name, t.OUTSIDE if foreign else frozenset())
     init, fields = m.globals.class_member(cls, "__init__"), fields_of(m, cls)
     if isinstance(init, Function) and (fields is None or init.owner is cls):
         m.call(init, [instance, *args], kwargs)

@@ -21,6 +21,7 @@ from shapecheck.static.symbolic.values import (
     Ratio,
     Tensor,
     Value,
+    holds_integers,
     is_constant,
     is_float,
     number,
@@ -73,6 +74,10 @@ def _gives_float(*sides: Value) -> bool:
 def _binary(m: Interpreter, name: str, a: Value, b: Value) -> Value:
     if is_array(a) or is_array(b):
         return m.operate(name, a, b)
+    if method := m.special(a, f"__{name.rstrip('_')}__"):
+        return m.call(method, [b], {})
+    if any(isinstance(side, Opaque) and side.never_none and side.cls for side in (a, b)):
+        raise Unmodelled
     if name == "or_" and any(side is None or isinstance(side, Generic | Class) for side in (a, b)):
         return Generic("typing.Union", (a, b))
     if a is None or b is None:
@@ -86,20 +91,20 @@ def _binary(m: Interpreter, name: str, a: Value, b: Value) -> Value:
     if isinstance(a, Ratio) and t.is_int(b) and name in ("add", "sub", "mul", "truediv"):
         if name in ("add", "sub"):
             return Ratio(on_integers(name, a.top, b * a.bottom), a.bottom)
-        return Ratio(a.top * b, a.bottom) if name == "mul" else Ratio(a.top, a.bottom * b)
+        return Ratio(a.top * b, a.bottom) if name == "mul" else binary(m, "truediv", a.top, a.bottom * b)
     if isinstance(a, str) or isinstance(b, str) or _gives_float(a, b):
         raise Unmodelled
     if name == "truediv":
         ratio = Ratio(m.integer(a), m.integer(b))
-        if t.same(ratio.bottom, 0):
-            raise PathEnded
+        if not isinstance(b, Opaque):
+            m.assume(t.negate(t.equal(ratio.bottom, 0)))
         return m.opaque(a, b, ratio=ratio) if isinstance(a, Opaque) or isinstance(b, Opaque) else ratio
     result = on_integers(name, m.integer(a), m.integer(b))
     if not isinstance(a, Opaque) and not isinstance(b, Opaque):
-        if name in ("floordiv", "mod") and m.in_contract is None:
+        if name in ("floordiv", "mod"):
             m.assume(t.negate(t.equal(m.integer(b), 0)))
         return result
-    return number(result)
+    return number(result, is_int=all(t.is_int(side) or getattr(side, "is_int", False) for side in (a, b)))
 
 
 def _fold(name: str, a: Any, b: Any) -> Value:
@@ -134,14 +139,16 @@ def _on_sequences(m: Interpreter, name: str, a: Value, b: Value) -> Value:
         if name == "add" and isinstance(left, tuple) and isinstance(right, tuple) and len(left + right) <= _LONGEST:
             return left + right
         # An unknown operand may be an array, which would broadcast.
-        if name == "add" and all(not isinstance(side, Opaque) or side.kind == "list" for side in pair):
+        if name == "add" and all(holds_integers(side) or getattr(side, "kind", None) == "list" for side in pair):
             return m.sequence(left).join(m.sequence(right))
         if name != "mul":
             raise Unmodelled
         times = m.integer(right)
         if isinstance(left, tuple) and isinstance(times, int) and len(left) * times <= _LONGEST:
             return left * times
-        items, times = m.sequence(left), t.larger(times, 0)
+        if not (holds_integers(left) or (isinstance(left, tuple) and all(isinstance(item, Opaque) for item in left))):
+            raise Unmodelled
+        items, times = m.sequence(left), m.larger(times, 0)
         repeats_one = m.decide(t.equal(items.length, 1))
         return Seq(times * items.length, items.at(0 if repeats_one else t.remainder(t.INDEX, items.length)))
 
@@ -174,8 +181,12 @@ def _compare(m: Interpreter, name: str, a: Value, b: Value) -> Value:
     try:
         if any(is_array(side) and m.tensor(side).shape != () for side in (a, b)):
             return m.operate(name, a, b) if a is not None and b is not None else name == "ne"
+        if method := m.special(a, f"__{name}__"):
+            return m.call(method, [b], {})
         if name in ("eq", "ne"):
             return equal(m, a, b) if name == "eq" else t.negate(equal(m, a, b))
+        if any(isinstance(side, Opaque) and side.kind == "float" for side in (a, b)):
+            return t.memo((name, a, b), lambda: m.unknown_flag(a, b))
         if isinstance(a, int | float) and isinstance(b, int | float):
             return bool(getattr(operator, name)(a, b))
         return ORDERINGS[name](_whole(m, a), _whole(m, b))
@@ -188,9 +199,13 @@ def _whole(m: Interpreter, value: Value) -> Int:
 
 
 def _identical(m: Interpreter, a: Value, b: Value) -> Bool:
+    if a is b or (isinstance(a, Box) and isinstance(b, Box)):
+        return a is b
     if isinstance(a, Box | Tensor | tuple | Seq) or isinstance(b, Box | Tensor | tuple | Seq):
-        return a is b or (not is_constant(a) and not is_constant(b) and m.unknown_flag())
-    return equal(m, a, b)
+        return not is_constant(a) and not is_constant(b) and m.unknown_flag(a, b)
+    if not isinstance(a, Opaque) and not isinstance(b, Opaque) and t.is_bool(a) != t.is_bool(b):
+        return False
+    return equal(m, a, b) if not (t.is_int(a) and t.is_int(b)) else t.all_of(t.equal(a, b), m.unknown_flag())
 
 
 def equal(m: Interpreter, a: Value, b: Value) -> Bool:
@@ -200,7 +215,18 @@ def equal(m: Interpreter, a: Value, b: Value) -> Bool:
         except Unmodelled:
             return m.unknown_flag(x, y)
 
-    return m.pure(m.contents(a), lambda x: m.pure(m.contents(b), lambda y: test(m.contents(x), m.contents(y))))
+    def of_one_kind(x: Value, y: Value) -> Bool:
+        kinds = [v.kind if isinstance(v, Box) else "tuple" if isinstance(v, tuple | Seq) else None for v in (x, y)]
+        if x is y or (None not in kinds and kinds[0] != kinds[1]):
+            return x is y
+        left, right = m.contents(x), m.contents(y)
+        if "set" in kinds and isinstance(left, tuple) and isinstance(right, tuple):
+            return set(left) == set(right)
+        if {"set", "iterator"}.intersection(kinds) or m.special(x, "__eq__") or m.special(y, "__eq__"):
+            return m.unknown_flag(x, y)
+        return m.pure(left, lambda first: m.pure(right, lambda second: test(first, second)))
+
+    return m.pure(a, lambda x: m.pure(b, lambda y: of_one_kind(x, y)))
 
 
 def _equal(m: Interpreter, a: Value, b: Value) -> Bool:
@@ -215,7 +241,11 @@ def _equal(m: Interpreter, a: Value, b: Value) -> Bool:
     if isinstance(a, tuple | Seq) or isinstance(b, tuple | Seq):
         if is_constant(a) or is_constant(b) or isinstance(a, Term) or isinstance(b, Term):
             return False
-        return sequences.equal(m.sequence(a), m.sequence(b))
+        left, right = m.sequence(a), m.sequence(b)
+        if isinstance(left.length, int) or isinstance(right.length, int) or (items := m.guarded(left)) is None:
+            return sequences.equal(left, right)
+        alike = [t.implies(is_there, t.equal(item, right.at(at))) for at, (is_there, item) in enumerate(items)]
+        return t.all_of(t.equal(left.length, right.length), *alike)
     if isinstance(a, Named) != isinstance(b, Named) and not isinstance(a, Opaque) and not isinstance(b, Opaque):
         raise Unmodelled  # A member of an enumeration may equal its value.
     if is_constant(a) and is_constant(b):
@@ -241,17 +271,26 @@ def _code(m: Interpreter, value: Value) -> Int:
 
 def contains(m: Interpreter, container: Value, item: Value) -> Bool:
     def test(held: Value) -> Bool:
-        held = m.contents(held)
+        if method := m.special(held, "__contains__"):
+            return m.truth(m.call(method, [item], {}))
+        if isinstance(held, Box) or (isinstance(held, Opaque) and held.members is not None):
+            return m.pure(m.contents(held) if isinstance(held, Box) else held.members, test)
         if isinstance(held, tuple):
             return t.any_of(*[equal(m, item, option) for option in held])
         if isinstance(held, dict):
             return t.any_of(*[t.all_of(equal(m, item, key), m.present(value)) for key, value in held.items()])
         if isinstance(held, str) and isinstance(item, str):
             return item in held
+        if (
+            isinstance(held, Seq)
+            and (t.is_int(item) or isinstance(item, Opaque))
+            and (items := m.guarded(held)) is not None
+        ):
+            return t.any_of(*[t.all_of(is_there, equal(m, item, each)) for is_there, each in items])
         if isinstance(held, Seq) and t.is_int(item):
             return t.negate(sequences.each(held.length, t.negate(t.equal(held.item, item))))
         if isinstance(held, Opaque) and (is_constant(item) or isinstance(item, Opaque | Term)):
             return m.truth(held.children.setdefault(("in", item), m.unknown_flag(held, item)))
         return m.unknown_flag(held, item)
 
-    return m.pure(m.contents(container), test)
+    return m.pure(container, test)

@@ -42,7 +42,8 @@ class Obligation:
 
     `values` are the arguments of the call, and `siblings` its other obligations, which a counterexample meets where it
     can. One that is not `counted` matters only if it is violated. `given` says that no argument is None, and
-    `on_placeholder` that the rule fails on one that is None only on some paths.
+    `on_placeholder` that the rule fails on one that is None only on some paths. The sizes of annotations may be
+    any that differ, if something holds callers to them, which `admits_all` says.
     """
 
     rule: Rule
@@ -62,11 +63,15 @@ class Obligation:
     in_graph: bool = False
     given: tuple[Bool, ...] = ()
     on_placeholder: bool = False
+    admits_all: bool = False
 
 
 @dataclass
 class Records:
-    """`unchecked` holds the sites, the rule and the reason for what could not even be stated."""
+    """`unchecked` holds the sites, the rule and the reason for what could not even be stated.
+
+    Functions that are `let_go` may also be called where the checker does not follow.
+    """
 
     obligations: list[Obligation] = field(default_factory=list)
     warnings: list[tuple[tuple[Site, ...], Finding, dict[str, Any]]] = field(default_factory=list)
@@ -75,3 +80,5 @@ class Records:
     calls: dict[Site, str] = field(default_factory=dict)
     unchecked: list[tuple[tuple[Site, ...], str, str]] = field(default_factory=list)
     entered: dict[ast.AST, Function] = field(default_factory=dict)
+    demanded: set[Bool] = field(default_factory=set)
+    let_go: dict[ast.AST, Function] = field(default_factory=dict)

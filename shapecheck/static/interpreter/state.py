@@ -1,15 +1,16 @@
 """The interpreter's memory and path. Branches run one after the other, and merge where they join."""
 
+import ast
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
-from shapecheck.static.symbolic import rewriting
+from shapecheck.static.symbolic import bounds, rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Function, Scope
-from shapecheck.static.symbolic.terms import Bool, Term
-from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Merged, Opaque, Value, merge
+from shapecheck.static.symbolic.terms import Bool, Int, Term
+from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Merged, Value, merge, one_of_many
 
 Key = tuple[object, str]
 # A condition, after the path on which it is assumed.
@@ -23,7 +24,7 @@ class PathEnded(Exception):
 class Mark(NamedTuple):
     trail: int
     path: tuple[Term, ...]
-    known: dict[Term, int]
+    known: dict[Any, Any]
 
 
 class Exit(NamedTuple):
@@ -38,13 +39,14 @@ class Exit(NamedTuple):
 class Loop:
     start: Mark
     iteration: Mark
+    finals: int
     breaks: list[Exit] = field(default_factory=list)
     continues: list[Exit] = field(default_factory=list)
 
 
 @dataclass(eq=False)
 class Frame(Scope):
-    """One call of a function. `node` is the statement or call that it is at."""
+    """One call of a function. `node` is the statement or call that it is at, and `finals` what a jump runs first."""
 
     function: Function
     start: Mark
@@ -52,18 +54,27 @@ class Frame(Scope):
     node: Any = None
     returns: list[Exit] = field(default_factory=list)
     loops: list[Loop] = field(default_factory=list)
+    finals: list[list[ast.stmt]] = field(default_factory=list)
     on_return: Callable[[Value], None] | None = None
+    on_annotation: Callable[[ast.AnnAssign, Value], None] | None = None
 
 
 class State:
-    """`path` holds the conditions of the branches taken. `assumed` holds what must be true for the code to work."""
+    """`path` holds the conditions of the branches taken. `assumed` holds what must be true for the code to work.
+
+    While `catching`, the code goes on after an exception, so that is a condition of the path too. `demanded` are the
+    conditions of branches whose other side raises. `jumps` counts returns, breaks and continues.
+    """
 
     def __init__(self, shared: dict[Key, Value]) -> None:
         self.memory: dict[Key, Value] = {}
         self.shared = shared
         self.trail: list[tuple[Key, Value]] = []
         self.path: tuple[Term, ...] = ()
-        self.known: dict[Term, int] = {}
+        self.known: dict[Any, Any] = {}
+        self._bounds = bounds.Bounds(self.known)
+        self.demanded: set[Bool] = set()
+        self.catching, self.jumps = False, 0
         self.open: tuple[object, set[Term]] = None, set()
         self.assumed: list[Assumption] = []
         self.makes_paths = True
@@ -95,7 +106,7 @@ class State:
             return None if truth is None else not truth
         if condition in self.known:
             return bool(self.known[condition])
-        if condition.op in ("var", "nonpositive"):
+        if condition.op == "var":
             return None
         if self.open[0] is not self.known:
             self.open = self.known, set()
@@ -119,7 +130,27 @@ class State:
             return self.decide(args[1 if truth else 2], depth - 1)
         if op == "zero" and (pair := t.fixed_by(condition)) and pair[0] in self.known:
             return bool(self.known[pair[0]] == pair[1])
+        if op in ("zero", "nonpositive"):
+            low, high = self.bounds(args[0])
+            if op == "zero":
+                return False if low > 0 or high < 0 else True if low == high else None
+            return True if high <= 0 else False if low > 0 else None
         return None
+
+    def bounds(self, value: Int) -> bounds.Interval:
+        if self._bounds.known is not self.known:
+            self._bounds = bounds.Bounds(self.known)
+        return self._bounds.of(value)
+
+    def pick(self, condition: Bool, yes: Int, no: Int) -> Int:
+        truth = self.decide(condition)
+        return t.pick(condition if truth is None else truth, yes, no)
+
+    def smaller(self, a: Int, b: Int) -> Int:
+        return b if self.decide(t.at_most(b, a)) else self.pick(t.at_most(a, b), a, b)
+
+    def larger(self, a: Int, b: Int) -> Int:
+        return a if self.decide(t.at_most(b, a)) else self.pick(t.at_most(a, b), b, a)
 
     def learn(self, condition: Bool) -> None:
         truth = self.decide(condition)
@@ -139,7 +170,9 @@ class State:
             known[atom] = not negative
             if not negative and atom.op == "zero" and (pair := t.fixed_by(atom)):
                 known[pair[0]] = pair[1]
-            self.open = None, set()
+            for core, limit in bounds.limits_in(part):
+                known[core,] = bounds.both(limit, known.get((core,), bounds.ANY))
+            self.open, self._bounds = (None, set()), bounds.Bounds(known)
 
     def enter(self, condition: Bool) -> None:
         """Go on only where the condition holds."""
@@ -149,10 +182,16 @@ class State:
         if type(condition) is Term and condition.has_branch:
             self.learn(rewriting.without_branches(condition))
 
+    def demand(self, condition: Bool) -> None:
+        """Go on only where the condition holds. Elsewhere the code raises."""
+        if isinstance(condition, Term) and not self.catching:
+            self.demanded.update(t.conjuncts(condition))
+        self.enter(condition)
+
     def assume(self, condition: Bool) -> None:
-        if condition is False:
-            raise PathEnded
-        if condition is not True:
+        if condition is False or (self.catching and self.in_contract is None):
+            self.enter(condition)
+        elif condition is not True:
             self.assumed.append((self.path, condition))
 
     def mark(self) -> Mark:
@@ -181,7 +220,7 @@ class State:
             is_fork = len(exits) == 2 and own and t.negate(own[0]) in last.conditions
             selector = t.all_of(*(own[:1] if is_fork else own))
             if not own:
-                selector = t.flag("an exit")
+                selector = t.flag("which way a function or a loop is left")
             for key in {**writes, **other.writes}:
                 before = self.memory.get(key, ABSENT)
                 before = self.shared.get(key, ABSENT) if before is ABSENT else before
@@ -190,12 +229,12 @@ class State:
             shared = [condition for condition in shared if condition in other.conditions]
         for key, written in writes.items():
             self.put(key, written)
-        self.enter(_either([exit.conditions for exit in exits]))
+        self.enter(either([exit.conditions for exit in exits]))
         return value
 
     def _merged(self, key: Key, selector: Bool, yes: Value, no: Value) -> Value:
         is_branch = self.makes_paths and self.in_contract is None
-        if (yes is ABSENT or no is ABSENT) and not isinstance(key[0], Opaque) and key[1] != "@epoch":
+        if (yes is ABSENT or no is ABSENT) and isinstance(key[0], Frame | Box):
             return no if yes is ABSENT else yes  # Using what was never assigned would raise.
         if isinstance(key[0], Box) and isinstance(yes, dict) and isinstance(no, dict) and yes is not no:
             return {k: merge(selector, yes.get(k, ABSENT), no.get(k, ABSENT), is_branch) for k in {**yes, **no}}
@@ -207,12 +246,14 @@ class State:
         mark, exits = self.mark(), []
         self.steps += 4
         for side, run in ((condition, yes), (t.negate(condition), no)):
+            jumps = self.jumps
             try:
                 self.enter(side)
                 value = run()
                 exits.append(self.exit(mark, value))
             except PathEnded:
-                pass
+                if self.jumps == jumps and not self.catching and isinstance(other := t.negate(side), Term):
+                    self.demanded.update(t.conjuncts(other))
             self.rewind(mark)
         return cast(Merged, cast(object, self.join(mark, exits)))
 
@@ -251,12 +292,7 @@ class State:
             (value for value in values if type(value) is Choice and (value.is_branch or not keeps_rest)), None
         )
         if choice is None or limit <= 1:
-            return use(
-                [
-                    Opaque("one of many values") if type(value) is Choice and not keeps_rest else value
-                    for value in values
-                ]
-            )
+            return use([one_of_many(value) if type(value) is Choice and not keeps_rest else value for value in values])
 
         def side(chosen: Value) -> Callable[[], Merged]:
             return lambda: self.each_of(
@@ -278,11 +314,11 @@ class State:
             del self.assumed[assumed:]
 
 
-def _either(paths: list[tuple[Term, ...]]) -> Bool:
+def either(paths: list[tuple[Term, ...]]) -> Bool:
     """That one of the paths is taken. Paths that cover a fork between them need no condition."""
     if any(not path for path in paths):
         return True
     by_first: dict[Term, list[tuple[Term, ...]]] = {}
     for path in paths:
         by_first.setdefault(path[0], []).append(path[1:])
-    return t.any_of(*[t.all_of(first, _either(rest)) for first, rest in by_first.items()])
+    return t.any_of(*[t.all_of(first, either(rest)) for first, rest in by_first.items()])

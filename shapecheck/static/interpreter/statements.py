@@ -1,23 +1,22 @@
 """Executes statements."""
 
 import ast
-import contextlib
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Callable
 from typing import Any
 
-from shapecheck.static.interpreter import calls, containers, loops, objects, operations
+from shapecheck.static.interpreter import calls, containers, declared_classes, handlers, loops, objects, operations
 from shapecheck.static.interpreter.expressions import condition, evaluate, evaluate_optional, fork
-from shapecheck.static.interpreter.interpreter import GRAPH, Interpreter
+from shapecheck.static.interpreter.interpreter import GRAPH, Doubt, Interpreter
 from shapecheck.static.interpreter.state import PathEnded
-from shapecheck.static.source.syntax import descendants, name_of, summary_of
+from shapecheck.static.source.syntax import name_of, summary_of
 from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Scope
 from shapecheck.static.symbolic.terms import Bool
-from shapecheck.static.symbolic.values import Box, Opaque, Value
+from shapecheck.static.symbolic.values import Box, Opaque, Value, options_of
 
 _EXPECTING_ERRORS = frozenset({"raises", "assertRaises", "assertRaisesRegex"})
-_OF_OPERATIONS = frozenset({"RuntimeError", "ValueError", "IndexError"})
 
 
 def execute(m: Interpreter, block: list[ast.stmt]) -> None:
@@ -28,7 +27,10 @@ def execute(m: Interpreter, block: list[ast.stmt]) -> None:
 
 
 def assign(m: Interpreter, target: ast.expr, value: Value) -> None:
-    if isinstance(target, ast.Name):
+    value = value if isinstance(target, ast.Tuple | ast.List) else m.keep(value)
+    if isinstance(target, ast.Name) and target.id in summary_of(m.scope.function.node).globals:
+        m.put((m.scope.function.source, target.id), value)
+    elif isinstance(target, ast.Name):
         frame: Scope | None = m.scope
         if target.id in summary_of(m.scope.function.node).outer:
             frame = m.scope.parent
@@ -50,26 +52,47 @@ def assign(m: Interpreter, target: ast.expr, value: Value) -> None:
 def _assign(m: Interpreter, node: ast.Assign | ast.AnnAssign) -> None:
     if node.value is not None:
         value = evaluate(m, node.value)
+        if isinstance(node, ast.AnnAssign) and (check := m.frames[-1].on_annotation):
+            check(node, value)
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             assign(m, target, value)
 
 
 def _augment(m: Interpreter, node: ast.AugAssign) -> None:
-    name, old, other = operations.OPERATORS[type(node.op)], evaluate(m, node.target), evaluate(m, node.value)
+    name, target = operations.OPERATORS[type(node.op)], _evaluated(m, node.target)
+    old, other = evaluate(m, target), evaluate(m, node.value)
     m.at(node)
 
     def apply(pair: list[Value]) -> Value:
         if operations.is_array(pair[0]) and name != "matmul":
             return m.operate_in_place(name, *pair)
         if isinstance(pair[0], Box):
-            m.call_method(pair[0], {"add": "extend", "or_": "update"}.get(name, name), pair[1:], {})
+            m.call_method(pair[0], {"add": "extend", "or_": "update"}.get(name, f"__i{name}__"), pair[1:], {})
             return pair[0]
+        if method := m.special(pair[0], f"__i{name.rstrip('_')}__"):
+            return m.call(method, pair[1:], {})
         result = operations.binary(m, name, *pair)
-        if isinstance(pair[0], Opaque) and "array" in vars(pair[0]):
+        if isinstance(pair[0], Opaque) and ("array" in vars(pair[0]) or pair[0].may_be):
             m.resized(pair[0])
+            if isinstance(result, Opaque):
+                result.may_be += pair[0].may_be
         return result
 
-    assign(m, node.target, m.each_of([old, other], apply))
+    assign(m, target, m.each_of([old, other], apply))
+
+
+def _evaluated(m: Interpreter, target: ast.expr) -> ast.expr:
+    """The same target, whose parts have been evaluated once and for all."""
+
+    def held(name: str, part: ast.expr) -> ast.expr:
+        m.put((m.scope, name), evaluate(m, part))
+        return ast.copy_location(ast.Name(name, ast.Load()), part)
+
+    if isinstance(target, ast.Subscript):
+        return ast.copy_location(ast.Subscript(held("@owner", target.value), held("@index", target.slice)), target)
+    if isinstance(target, ast.Attribute):
+        return ast.copy_location(ast.Attribute(held("@owner", target.value), target.attr), target)
+    return target
 
 
 def _expression(m: Interpreter, node: ast.Expr) -> None:
@@ -89,11 +112,17 @@ def _raise(m: Interpreter, node: ast.Raise) -> None:
 
 
 def _assert(m: Interpreter, node: ast.Assert) -> None:
-    m.enter(rewriting.without_branches(condition(m, node.test)))
+    match node.test:
+        case ast.Call(ast.Name("isinstance"), [ast.Name() as subject, kind]):
+            stated = declared_classes.stated_by(m.globals, kind, m.scope.function.source)
+            for option in options_of(evaluate(m, subject)) if stated else ():
+                if isinstance(option, Opaque) and option.cls is option.instance_of is None:
+                    declared_classes.give(option, stated)
+    m.demand(rewriting.without_branches(condition(m, node.test)))
 
 
 def _with(m: Interpreter, node: ast.With | ast.AsyncWith) -> None:
-    captures, names = False, set()
+    captures, names, managers = False, set(), []
     for item in node.items:
         if isinstance(item.context_expr, ast.Call):
             names.add(name_of(item.context_expr.func))
@@ -101,78 +130,23 @@ def _with(m: Interpreter, node: ast.With | ast.AsyncWith) -> None:
                 captures |= (
                     getattr(evaluate(m, item.context_expr.func), "dotted", None) in m.globals.reach.capture_contexts
                 )
-        manager = evaluate(m, item.context_expr)
+        managers.append(manager := evaluate(m, item.context_expr))
+        entered = m.call(method, [], {}) if (method := m.special(manager, "__enter__")) else m.opaque(manager)
         if item.optional_vars is not None:
-            assign(m, item.optional_vars, m.opaque(manager))
+            assign(m, item.optional_vars, entered)
     before = m.get(GRAPH)
     if captures:
         m.put(GRAPH, True)
     expects_error = bool(names & _EXPECTING_ERRORS)
     autocast = m.autocast or "autocast" in names
     with m.changed(in_graph=m.in_graph or captures, silent=m.silent or expects_error, autocast=autocast):
-        if expects_error or "suppress" in names:
-            _attempt(m, node.body, [], [[]], _names_an_operation_s_error(item.context_expr for item in node.items))
-        else:
-            execute(m, node.body)
+        steps = [(each, functools.partial(execute, m, [each])) for each in node.body]
+        forgives = "suppress" in names and handlers.names_an_operation_s_error(i.context_expr for i in node.items)
+        handlers.attempt(m, steps, [], [[]] * (expects_error or "suppress" in names), forgives)
+    for method in filter(None, (m.special(manager, "__exit__") for manager in reversed(managers))):
+        m.call(method, [None, None, None], {})
     if captures:
         m.put(GRAPH, before is True)
-
-
-def _try(m: Interpreter, node: ast.Try | ast.TryStar) -> None:
-    def handled(handler: ast.ExceptHandler) -> list[ast.stmt]:
-        if handler.name:
-            m.put((m.scope, handler.name), m.opaque())
-        return handler.body
-
-    mark, returns = m.mark(), len(m.frames[-1].returns)
-    try:
-        caught = [each.type for each in node.handlers if each.type and not isinstance(each.body[-1], ast.Raise)]
-        _attempt(m, node.body, node.orelse, list(map(handled, node.handlers)), _names_an_operation_s_error(caught))
-    except PathEnded:
-        if node.finalbody:
-            m.rewind(mark)
-            loops.forget(m, loops.written_by(m, lambda: execute(m, node.body)))
-            with contextlib.suppress(PathEnded):
-                execute(m, node.finalbody)
-        raise
-    finally:
-        if node.finalbody:  # What it writes comes after any return above.
-            changed = loops.written_by(m, lambda: execute(m, node.finalbody))
-            for exit in m.frames[-1].returns[returns:]:
-                exit.writes.update({key: Opaque(key[1]) for key in changed if isinstance(key[0], Opaque | Box)})
-    execute(m, node.finalbody)
-
-
-def _names_an_operation_s_error(caught: Iterable[ast.expr]) -> bool:
-    """Code that catches just these expects an operation to fail. `except Exception` only hides that it does."""
-    return any(name_of(part) in _OF_OPERATIONS for node in caught for part in descendants(node))
-
-
-def _attempt(
-    m: Interpreter, body: list[ast.stmt], success: list[ast.stmt], handlers: list[list[ast.stmt]], forgives: bool
-) -> None:
-    """A handler may start anywhere in the body, so it knows nothing that the body writes."""
-    if not handlers:
-        execute(m, body + success)
-        return
-    # A handler that only raises needs to know nothing, and in a trial the body's own run shows what it writes.
-    goes_on = [block for block in handlers if not (block and isinstance(block[-1], ast.Raise))]
-    written = loops.written_by(m, lambda: execute(m, body)) if goes_on and not m.on_trial else {}
-    handlers = goes_on or [handlers[0][-1:]]
-
-    def handle(rest: list[list[ast.stmt]]) -> None:
-        loops.forget(m, written)
-        m.split(t.flag("this handler") if rest[1:] else True, lambda: execute(m, rest[0]), lambda: handle(rest[1:]))
-
-    def go_through() -> None:
-        with m.changed(forgiving=m.forgiving or forgives):
-            execute(m, body)
-        execute(m, success)
-
-    # The body raises for some inputs, and nothing says which.
-    used = [m.get((m.scope, node.id)) for s in body for node in descendants(s) if isinstance(node, ast.Name)]
-    raises = m.unknown_flag(*used)
-    m.split(raises, lambda: handle(handlers), go_through)
 
 
 def _match(m: Interpreter, node: ast.Match) -> None:
@@ -213,7 +187,7 @@ def _define(m: Interpreter, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.C
 
 
 def _import(m: Interpreter, node: ast.Import | ast.ImportFrom) -> None:
-    source = m.scope.function.source
+    source, m.doubt = m.scope.function.source, max(m.doubt, Doubt.MAY_RAISE)
     for name, target in source.imports(node) if m.scope.function.qualname != "<module>" else ():
         m.put((m.scope, name), m.globals.imported(target.dotted, source.roots))
 
@@ -221,9 +195,7 @@ def _import(m: Interpreter, node: ast.Import | ast.ImportFrom) -> None:
 def _delete(m: Interpreter, node: ast.Delete) -> None:
     for target in node.targets:
         if isinstance(target, ast.Subscript):
-            m.each(
-                evaluate(m, target.value), lambda held: m.resized(held) if isinstance(held, Opaque) else m.escape(held)
-            )
+            m.each_of([evaluate(m, target.value), evaluate(m, target.slice)], lambda pair: containers.remove(m, *pair))
         elif isinstance(target, ast.Attribute):
             assign(m, target, m.opaque())
 
@@ -239,8 +211,8 @@ _HANDLERS: dict[type, Callable[[Interpreter, Any], None]] = {
     ast.Assert: _assert,
     ast.With: _with,
     ast.AsyncWith: _with,
-    ast.Try: _try,
-    ast.TryStar: _try,
+    ast.Try: handlers.execute_try,
+    ast.TryStar: handlers.execute_try,
     ast.Match: _match,
     ast.For: loops.for_loop,
     ast.AsyncFor: loops.for_loop,

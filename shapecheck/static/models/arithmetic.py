@@ -18,6 +18,7 @@ from shapecheck.static.symbolic.values import (
     is_float,
     mentioned,
     unknown_dtype,
+    unknown_layout,
     unknown_shape,
 )
 
@@ -54,7 +55,7 @@ def operate(m: Interpreter, name: str, a: Value, b: Value) -> Tensor:
     else:
         shape = g.shape_of(m, x)
     dtype = "bool" if name in _COMPARISONS else _result_dtype(m, name, sides, library)
-    contiguous = t.any_of(t.all_of(*[array.contiguous for array in arrays]), t.flag("contiguous"))
+    contiguous = t.any_of(t.all_of(*[array.contiguous for array in arrays]), unknown_layout())
     device = next((array.device for array in arrays if array.shape != ()), x.device)
     result = x.fresh(
         shape=shape, dtype=dtype, device=device, contiguous=contiguous, values=_values(m, name, sides, shape, dtype)
@@ -64,7 +65,7 @@ def operate(m: Interpreter, name: str, a: Value, b: Value) -> Tensor:
 
 def _at_least(m: Interpreter, x: Tensor, sources: frozenset[Symbol]) -> g.Shape:
     """The shape of `x` broadcast with anything: its axes that are not 1 stay, counted from the end."""
-    shape, result = g.shape_of(m, x), unknown_shape("a result", sources)
+    shape, result = g.shape_of(m, x), unknown_shape(x.name, sources)
     for at, size in enumerate(reversed(shape) if isinstance(shape, tuple) else ()):
         m.assume(
             t.all_of(
@@ -167,18 +168,19 @@ for _names, _name in _BINARY.items():
 
 
 def _same_shape(x: Tensor, dtype: Value) -> Tensor:
-    return x.fresh(dtype=dtype, contiguous=t.any_of(x.contiguous, t.flag("contiguous")))
+    return x.fresh(dtype=dtype, contiguous=t.any_of(x.contiguous, unknown_layout()))
 
 
-@operation("exp log log2 sqrt rsqrt sin cos tanh sigmoid reciprocal silu gelu", "torch")
-def to_float(m: Interpreter, x: Tensor, approximate: Value = None) -> Tensor:
+@operation("exp expm1 log log1p log2 sqrt rsqrt sin cos tanh erf sigmoid reciprocal silu gelu", "torch")
+def to_float(m: Interpreter, x: Tensor, approximate: Value = None, inplace: Value = False) -> Tensor:
     kind = g.category(x.dtype)
     return _same_shape(x, x.dtype if kind == "float" else default_float() if kind else unknown_dtype())
 
 
-operation("neg relu floor ceil round nan_to_num tril triu flip roll dropout")(
-    lambda m, x, *_, **options: _same_shape(x, x.dtype)
-)
+operation(
+    "neg abs sign square relu relu6 leaky_relu elu selu mish softplus hardtanh hardswish logsigmoid floor ceil round "
+    "nan_to_num tril triu flip roll dropout normalize"
+)(lambda m, x, *_, **options: _same_shape(x, x.dtype))
 operation("isnan isinf isfinite logical_not")(lambda m, x: _same_shape(x, "bool"))
 
 
@@ -215,4 +217,4 @@ def where(m: Interpreter, condition: Value, input: Value, other: Value) -> Value
         return _same_shape(chooser, unknown_dtype())
     joined = operate(m, "pow", input, other)
     shape = g.broadcast(m, chooser, joined, g.shape_of(m, chooser), g.shape_of(m, joined))
-    return joined.fresh(shape=shape, contiguous=t.flag("contiguous"))
+    return joined.fresh(shape=shape, contiguous=unknown_layout())

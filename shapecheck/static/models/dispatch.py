@@ -1,9 +1,21 @@
 """Finds the model of a call."""
 
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
+from shapecheck.static.interpreter.objects import MODULE
 
 # Importing a module registers its models.
-from shapecheck.static.models import creation, joining, methods, numbers, reductions, tensors, vocabulary  # noqa: F401
+from shapecheck.static.models import (  # noqa: F401
+    creation,
+    einops,
+    iterables,
+    joining,
+    methods,
+    numbers,
+    reductions,
+    selection,
+    tensors,
+    vocabulary,
+)
 from shapecheck.static.models.registry import FUNCTIONS, METHODS, apply
 from shapecheck.static.symbolic.values import Opaque, Tensor, Value
 
@@ -19,6 +31,12 @@ def call_function(m: Interpreter, dotted: str, args: list[Value], kwargs: dict[s
     library = _HOMES[home]
     first = m.each(args[0], lambda value: creation.as_array(m, value, library))
     return apply(m, METHODS[library, name], [first, *args[1:]], kwargs)
+
+
+def modelled(m: Interpreter, owner: str, name: str) -> str | None:
+    """The name of a model for this method of a library's class."""
+    homes = [owner, MODULE] if owner.startswith("torch.nn.") else [owner]
+    return next((dotted for home in homes if (dotted := f"{home}.{name}") in FUNCTIONS), None)
 
 
 def call_method(m: Interpreter, receiver: Value, name: str, args: list[Value], kwargs: dict[str, Value]) -> Value:

@@ -6,7 +6,7 @@ from typing import Any, overload
 
 from shapecheck.core.base.rules import Rule
 from shapecheck.core.values.dtypes import ITEMSIZE
-from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
+from shapecheck.static.interpreter.interpreter import Doubt, Interpreter, Unmodelled
 from shapecheck.static.interpreter.operations import equal
 from shapecheck.static.models import rules
 from shapecheck.static.symbolic import terms as t
@@ -20,6 +20,7 @@ from shapecheck.static.symbolic.values import (
     mentioned,
     one_of,
     unknown_dtype,
+    unknown_layout,
     unknown_shape,
 )
 
@@ -29,8 +30,8 @@ Shape = Sizes | Seq
 
 def shape_of(m: Interpreter, x: Tensor) -> Shape:
     """A tuple if the rank is known, also through a test on the path."""
-    if isinstance(x.shape, Seq) and isinstance(rank := m.known.get(x.rank, x.rank), int) and 0 <= rank <= 8:  # type: ignore[arg-type]
-        return tuple(map(x.shape.at, range(rank)))
+    if isinstance(x.shape, Seq) and 0 <= (ranks := m.bounds(x.rank))[0] == ranks[1] <= 8:
+        return tuple(map(x.shape.at, range(int(ranks[0]))))
     return x.shape
 
 
@@ -53,10 +54,19 @@ def spliced(shape: Shape, axis: Int, removed: int, new: Sequence[Int]) -> Shape:
     if isinstance(shape, tuple):
         assert isinstance(axis, int)
         return (*shape[:axis], *new, *shape[axis + removed :])
+    if removed == len(new) == 0:
+        return shape
     item = t.pick(t.below(INDEX, axis), shape.item, shape.at(INDEX + removed - len(new)))
     for offset, value in enumerate(new):
         item = t.pick(t.equal(INDEX, axis + offset), value, item)
     return Seq(shape.length + len(new) - removed, item)
+
+
+def between(shape: Shape, before: int, after: int) -> Shape:
+    """A shape without so many of its first and last axes."""
+    if isinstance(shape, tuple):
+        return shape[before : len(shape) - after]
+    return shape.part(before, shape.length - before - after)
 
 
 def axis_of(m: Interpreter, x: Tensor, dim: Value, extra: int = 0) -> Int:
@@ -78,9 +88,13 @@ def numel(m: Interpreter, x: Tensor) -> Int:
     shape = shape_of(m, x)
     if isinstance(shape, tuple):
         return t.product(shape)
-    found: t.Term = t.memo(("numel", shape), lambda: t.variable("numel", low=0, sources=mentioned(shape)))
-    t.symbol_of(found).tags.add(Tag.NUMEL)
-    return found
+
+    def make() -> Int:
+        found = t.variable(f"{x.name}.numel()", low=0, sources=mentioned(shape))
+        t.symbol_of(found).tags.add(Tag.NUMEL)
+        return found
+
+    return t.memo(("numel", shape), make)
 
 
 def packed(shape: Sequence[Int]) -> tuple[Int, ...]:
@@ -98,7 +112,7 @@ def restrided(
     """A view. Without strides it is contiguous if it `keeps_order` and `x` is, and otherwise may be."""
     changes = {"values": None, **changes}
     if strides is None or isinstance(strides, Seq) or not isinstance(shape, tuple):
-        return x.view(shape=shape, contiguous=t.any_of(keeps_order and x.contiguous, t.flag("contiguous")), **changes)
+        return x.view(shape=shape, contiguous=t.any_of(keeps_order and x.contiguous, unknown_layout()), **changes)
     in_order = [t.any_of(t.equal(n, 1), t.equal(a, b)) for n, a, b in zip(shape, strides, packed(shape), strict=True)]
     contiguous = t.any_of(t.all_of(*in_order), any(t.same(n, 0) for n in shape))
     return x.view(shape=shape, contiguous=contiguous, strides=None if contiguous is True else tuple(strides), **changes)
@@ -114,13 +128,44 @@ def broadcast(m: Interpreter, left: Tensor, right: Tensor, a: Shape, b: Shape) -
         return a
     if a == ():
         return b
+    if isinstance(a, tuple) and not isinstance(b, tuple):
+        return broadcast(m, right, left, b, a)
+    if isinstance(a, Seq) and isinstance(b, tuple) and m.decide(t.at_most(len(b), a.length)):
+        last = broadcast(m, left, right, tuple(a.at(a.length - len(b) + at) for at in range(len(b))), b)
+        return spliced(a, a.length - len(b), len(b), last)
+    if isinstance(a, Seq) and isinstance(b, Seq) and m.decide(t.all_of(t.below(0, a.length), t.below(0, b.length))):
+        last = broadcast(m, left, right, (a.at(a.length - 1),), (b.at(b.length - 1),))
+        rest = between(a, 0, 1)
+        if not are_alike(rest, between(b, 0, 1)):
+            unknown_rank(m, rules.BROADCAST)
+            rest = unknown_shape(left.name, mentioned(a, b))
+        return spliced(rest, rank(rest), 0, last)
     if not isinstance(a, tuple) or not isinstance(b, tuple):
         unknown_rank(m, rules.BROADCAST)
-        return unknown_shape("a result", mentioned(a, b))
+        return unknown_shape(left.name if isinstance(a, Seq) else right.name, mentioned(a, b))
     pairs = list(itertools.zip_longest(reversed(a), reversed(b), fillvalue=1))[::-1]
     fits = t.all_of(*[t.any_of(t.equal(x, y), t.equal(x, 1), t.equal(y, 1)) for x, y in pairs])
     m.check(fits, rules.BROADCAST, "{input} and {other} cannot be broadcast together", input=left, other=right)
-    return tuple(x if t.same(y, 1) else y if t.same(x, 1) else t.pick(t.equal(x, 1), y, x) for x, y in pairs)
+    return tuple(x if t.same(y, 1) else y if t.same(x, 1) else m.pick(t.equal(x, 1), y, x) for x, y in pairs)
+
+
+def are_alike(a: Value, b: Value) -> bool:
+    """Whether two shapes of unknown rank are plainly the same."""
+    return isinstance(a, Seq) and isinstance(b, Seq) and t.same(a.length, b.length) and _within(a) is _within(b)
+
+
+def _within(shape: Seq) -> Int:
+    """The item of a shape, without the sizes that were put at or after its end."""
+    item = shape.item
+    while isinstance(item, t.Term) and item.op == "ite":
+        condition, yes, no = item.args
+        if condition is t.equal(INDEX, shape.length) or condition is t.at_most(shape.length, INDEX):
+            item = no
+        elif condition is t.below(INDEX, shape.length):
+            item = yes
+        else:
+            break
+    return item
 
 
 def fits_into(source: Sequence[Int], target: Sequence[Int]) -> Bool:
@@ -130,8 +175,9 @@ def fits_into(source: Sequence[Int], target: Sequence[Int]) -> Bool:
 
 
 def unknown_rank(m: Interpreter, rule: Rule) -> None:
-    if m.strict and not m.silent and m.in_contract is None:
-        m.records.unchecked.append((m.sites(), rule.name, "the rank of an operand is unknown"))
+    m.doubt = max(m.doubt, Doubt.MAY_RAISE)
+    if m.strict and m.in_contract is None:
+        m.leave_undecided(m.sites(), rule.name, "the number of an operand's axes is unknown")
 
 
 def options(dtype: Value) -> tuple[str, ...]:
@@ -163,7 +209,7 @@ def promoted(m: Interpreter, a: Value, b: Value, library: str | None) -> Value:
         return max(a, b, key=ITEMSIZE.__getitem__)
     if kinds == ("float", "float") and isinstance(a, str) and isinstance(b, str) and {a, b} <= set(FLOATS):
         return "float64" if "float64" in (a, b) else "float32"
-    result = one_of("a dtype", FLOATS) if kinds == ("float", "float") else unknown_dtype()
+    result = one_of("the dtype of a result", FLOATS) if kinds == ("float", "float") else unknown_dtype()
     assert isinstance(result, Opaque) and isinstance(result.number, t.Term)
     t.symbol_of(result.number).facts.append(t.implies(equal(m, a, b), equal(m, result, a)))
     return result

@@ -1,7 +1,7 @@
 """Indexing, slicing and assignment into tensors."""
 
 from shapecheck.static.interpreter.containers import position, span
-from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
+from shapecheck.static.interpreter.interpreter import Doubt, Interpreter, Unmodelled
 from shapecheck.static.interpreter.operations import is_array
 from shapecheck.static.models import geometry as g
 from shapecheck.static.models import rules
@@ -10,7 +10,17 @@ from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Tag
-from shapecheck.static.symbolic.values import Box, Opaque, Slice, Tensor, Value, mentioned, number
+from shapecheck.static.symbolic.values import (
+    Box,
+    Opaque,
+    Slice,
+    Tensor,
+    Value,
+    holds_integers,
+    mentioned,
+    number,
+    unknown_layout,
+)
 
 
 def index(m: Interpreter, x: Tensor, given: Value) -> Value:
@@ -20,8 +30,8 @@ def index(m: Interpreter, x: Tensor, given: Value) -> Value:
     if x.library is None and len(items) == 1 and not isinstance(given, Slice):  # It may be a list of anything.
         if not t.is_int(given):
             raise Unmodelled
-        item: Opaque = x.notes.setdefault(("item", given, m.epoch(x)), Opaque("an item", mentioned(x)))
-        item.number = m.values_of(x).at(position(given, x.size(0)))
+        item: Opaque = x.notes.setdefault(("item", given, m.epoch(x)), Opaque(f"{x.name}[...]", mentioned(x)))
+        item.number = m.values_of(x).at(position(m, given, x.size(0)))
         return item
     return m.each_of(list(items), lambda chosen: _index(m, x, [_plain(m, item) for item in chosen]))
 
@@ -29,7 +39,7 @@ def index(m: Interpreter, x: Tensor, given: Value) -> Value:
 def _plain(m: Interpreter, item: Value) -> Value:
     """An index as a slice, None, an ellipsis, an integer or a tensor."""
     if isinstance(item, Box):
-        if any(isinstance(part, bool) for part in m.items(item)):
+        if not holds_integers(m.contents(item)):
             raise Unmodelled
         return Tensor((m.length(item),), "int64", "cpu", True, values=m.sequence(item))
     if is_array(item):
@@ -88,12 +98,13 @@ def _index(m: Interpreter, x: Tensor, items: list[Value]) -> Value:
                 index=item,
                 size=size,
             )
-            kept = Seq(1, values.at(position(item, size))) if values else None
+            kept = Seq(1, values.at(position(m, item, size))) if values else None
         shape = g.spliced(shape, axis, widths[at], new)
         strides = None if strides is None or arrays else g.spliced(strides, axis, widths[at], steps)  # type: ignore[assignment]
         axis += len(new)
     if arrays:
-        return x.fresh(shape=shape, contiguous=t.any_of(x.contiguous, t.flag("contiguous")))
+        m.doubt = Doubt.LOST  # An entry may be out of range.
+        return x.fresh(shape=shape, contiguous=t.any_of(x.contiguous, unknown_layout()))
     if x.library == "numpy" and shape == () and kept is not None:
         return kept.item if g.category(x.dtype) == "int" else number(kept.item)
     in_order = len(items) == 1 and not (isinstance(items[0], Slice) and items[0].step is not None)
@@ -152,7 +163,7 @@ def _written(m: Interpreter, x: Tensor, given: Value, value: Value) -> Seq | Non
     if not t.same(x.rank, 1) or x.dtype not in ("int32", "int64") or not (isinstance(given, Slice) or t.is_int(given)):
         return None
     before, length = m.values_of(x), x.size(0)
-    start, count, step = span(m, length, given) if isinstance(given, Slice) else (position(given, length), 1, 1)
+    start, count, step = span(m, length, given) if isinstance(given, Slice) else (position(m, given, length), 1, 1)
     if t.is_int(value) or (isinstance(value, Tensor) and value.shape == ()):
         item = m.integer(value)
     elif isinstance(value, Tensor) and t.same(value.rank, 1):
@@ -187,7 +198,7 @@ def copy_(m: Interpreter, x: Tensor, src: Value, non_blocking: Value = False) ->
 @operation("narrow")
 def narrow(m: Interpreter, x: Tensor, dim: Value, start: Value, length: Value) -> Tensor:
     shape, axis, count = g.shape_of(m, x), g.axis_of(m, x, dim), m.integer(length)
-    first = position(m.integer(start), g.size(shape, axis))
+    first = position(m, m.integer(start), g.size(shape, axis))
     fits = t.all_of(t.at_most(0, first), t.at_most(0, count), t.at_most(first + count, g.size(shape, axis)))
     m.check(fits, rules.INDEX, "{length} items from {start} lie outside {input}", input=x, start=first, length=count)
     return g.restrided(x, g.spliced(shape, axis, 1, [count]), g.strides_of(m, x), t.same(axis, 0))

@@ -10,7 +10,7 @@ from shapecheck.static.models.shaping import flatten, unsqueeze
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Int, Tag
-from shapecheck.static.symbolic.values import Rows, Tensor, Value
+from shapecheck.static.symbolic.values import Rows, Tensor, Value, unknown_layout
 
 
 def _joined(m: Interpreter, parts: list[Tensor], dim: Value, library: str) -> Tensor:
@@ -39,7 +39,7 @@ def _joined(m: Interpreter, parts: list[Tensor], dim: Value, library: str) -> Te
         values = m.values_of(parts[0])
         for part in parts[1:]:
             values = values.join(m.values_of(part))
-    contiguous = t.any_of(t.all_of(*[part.contiguous for part in parts]), t.flag("contiguous"))
+    contiguous = t.any_of(t.all_of(*[part.contiguous for part in parts]), unknown_layout())
     result = first.fresh(
         shape=g.spliced(shape, axis, 1, [sum(sizes)]),
         dtype=dtype,
@@ -179,4 +179,4 @@ def _padded(m: Interpreter, x: Tensor, pairs: list[tuple[Int, Int]], fill: Value
         if t.same(x.rank, 1) and t.is_int(fill) and g.category(x.dtype) == "int":
             inside = t.all_of(t.at_most(before, t.INDEX), t.below(t.INDEX, before + size))
             values = Seq(size + before + after, t.pick(inside, m.values_of(x).at(t.INDEX - before), fill))
-    return x.fresh(shape=shape, contiguous=t.any_of(x.contiguous, t.flag("contiguous")), values=values)
+    return x.fresh(shape=shape, contiguous=t.any_of(x.contiguous, unknown_layout()), values=values)

@@ -2,12 +2,13 @@
 
 from typing import cast
 
-from shapecheck.static.interpreter import operations
+from shapecheck.static.interpreter import containers, operations
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.state import PathEnded
-from shapecheck.static.models.python import holds_integers
+from shapecheck.static.models import iterables
 from shapecheck.static.symbolic import terms as t
-from shapecheck.static.symbolic.values import ABSENT, Box, Value, is_constant
+from shapecheck.static.symbolic.sequences import Seq
+from shapecheck.static.symbolic.values import ABSENT, Box, Slice, Value, holds_integers, is_constant
 
 _TEXT_METHODS = (
     "upper lower strip startswith endswith replace removeprefix removesuffix partition rpartition split rsplit"
@@ -36,34 +37,49 @@ def method(m: Interpreter, receiver: Value, name: str, args: list[Value], kwargs
             return (
                 _on_dict(m, receiver, held, name, given, kwargs)
                 if isinstance(held, dict)
-                else _on_list(m, receiver, held, name, given)
+                else _on_list(m, receiver, held, name, given, kwargs)
             )
         except Unmodelled:
             if name not in ("get", "items", "keys", "values", "index", "count", "copy"):
                 m.escape((receiver, *given))
-            return m.opaque(held, *given)
+            return m.opaque(held, *given, may_be=(held,) * (not holds_integers(held)))
 
     return m.each_of([m.contents(receiver), *args], apply)
 
 
-def _on_list(m: Interpreter, box: Box, held: Value, name: str, args: list[Value]) -> Value:
-    if box.kind != "list":
-        raise Unmodelled
-    if name == "copy" and not args:
+def _on_list(m: Interpreter, box: Box, held: Value, name: str, args: list[Value], kwargs: dict[str, Value]) -> Value:
+    def splice(start: t.Int, count: t.Int, new: Value) -> None:
+        m.put((box, ""), containers.spliced(m, held, start, count, new))
+
+    if box.kind == "list" and name == "copy" and not args:
         return m.box(held)
-    if name in ("append", "extend") and len(args) == 1:
-        more = (args[0],) if name == "append" else m.contents(args[0])
-        if isinstance(held, tuple) and isinstance(more, tuple):
-            m.put((box, ""), held + more)
-        elif all(holds_integers(part) for part in (held, more)):
-            m.put((box, ""), m.sequence(held).join(m.sequence(more)))
-        else:
+    if box.kind != "list" or not isinstance(held, tuple | Seq):
+        raise Unmodelled
+    length = m.length(held)
+    match name, args:
+        case "append", [item]:
+            splice(length, 0, (m.keep(item),))
+        case "extend", [more]:
+            splice(length, 0, containers.iterated(m, more))
+        case "insert", [index, item]:
+            splice(containers.span(m, length, Slice(index, None, None))[0], 0, (item,))
+        case "pop", [] | [_]:
+            item = containers.subscript(m, held, index := args[0] if args else -1)
+            splice(containers.place_of(m, index, length), 1, ())
+            return item
+        case "clear", []:
+            m.put((box, ""), ())
+        case "reverse", []:
+            m.put((box, ""), containers.subscript(m, held, Slice(None, None, -1)))
+        case "sort", [] if kwargs.keys() <= {"reverse"}:
+            m.put((box, ""), m.contents(iterables.in_order(m, held, **kwargs)))
+        case "__imul__", [times]:
+            m.put((box, ""), m.contents(operations.binary(m, "mul", box, m.integer(times))))
+        case "count", [item]:
+            return iterables.count(m, held, item)
+        case _:
             raise Unmodelled
-        return None
-    if name == "insert" and isinstance(held, tuple) and len(args) == 2 and type(args[0]) is int:
-        m.put((box, ""), (*held[: args[0]], args[1], *held[args[0] :]))
-        return None
-    raise Unmodelled
+    return None
 
 
 def _on_dict(
@@ -80,6 +96,8 @@ def _on_dict(
         return None
     if name in ("get", "pop", "setdefault") and args and is_constant(args[0]):
         default = args[1] if len(args) > 1 else None
+        if name == "pop" and len(args) == 1:
+            containers.subscript(m, held, args[0])
         value = m.pure(held.get(args[0], ABSENT), lambda item: default if item is ABSENT else item)
         if name != "get":
             m.put(

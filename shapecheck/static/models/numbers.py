@@ -16,7 +16,7 @@ from shapecheck.static.symbolic.values import Opaque, Ratio, Value, merge
 def setting(m: Interpreter, name: Value) -> Opaque:
     """An environment variable that is set."""
     label = name if isinstance(name, str) else "a setting"
-    return t.memo(("setting", name), lambda: Opaque(label, kind="setting", never_none=True))
+    return t.memo(("setting", name), lambda: Opaque(label, t.OUTSIDE, kind="setting", never_none=True))
 
 
 @function("os.environ.get", "os.getenv")
@@ -45,7 +45,11 @@ def to_int(m: Interpreter, value: Value) -> Value:
         except (ValueError, OverflowError):
             raise PathEnded from None
     if (ratio := _ratio(value)) is not None:
-        return t.pick(t.at_most(0, ratio.top), t.divide(ratio.top, ratio.bottom), -t.divide(-ratio.top, ratio.bottom))
+        down = t.divide(ratio.top, ratio.bottom)
+        is_positive = m.decide(t.at_most(0, ratio.top)) and m.decide(t.at_most(0, ratio.bottom))
+        return m.pick(is_positive or t.at_most(0, down), down, -t.divide(-ratio.top, ratio.bottom))
+    if isinstance(value, Opaque) and value.kind == "float":
+        return m.opaque(value, never_none=True)
     return m.integer(value)
 
 
@@ -59,13 +63,22 @@ def _register_rounding(name: str, sign: int) -> None:
         if isinstance(value, float) and math.isfinite(value):
             return math.floor(value * sign) * sign
         ratio = _ratio(value)
-        return m.integer(value) if ratio is None else t.divide(ratio.top * sign, ratio.bottom) * sign
+        return to_int(m, value) if ratio is None else t.divide(ratio.top * sign, ratio.bottom) * sign
+
+
+@builtin("round")
+def to_nearest(m: Interpreter, value: Value) -> Value:
+    """A half goes to the even side."""
+    if not isinstance(value, Ratio):
+        return round(value) if isinstance(value, float) and math.isfinite(value) else to_int(m, value)
+    up = t.divide(2 * value.top + value.bottom, 2 * value.bottom)
+    return up - t.pick(t.equal(2 * value.top + value.bottom, 2 * value.bottom * up), t.remainder(up, 2), 0)
 
 
 _register_rounding("floor", 1)
 _register_rounding("ceil", -1)
 builtin("bool")(lambda m, value: m.truth(value))
-builtin("abs")(lambda m, value: t.larger(value, -value) if t.is_int(value) else m.opaque(value))
+builtin("abs")(lambda m, value: m.larger(value, -value) if t.is_int(value) else m.opaque(value))
 builtin("divmod")(lambda m, a, b: (operations.binary(m, "floordiv", a, b), operations.binary(m, "mod", a, b)))
 
 

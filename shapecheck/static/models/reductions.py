@@ -4,14 +4,14 @@ from collections.abc import Callable
 
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.operations import is_array
-from shapecheck.static.models import arithmetic, tensors
+from shapecheck.static.models import arithmetic, selection, tensors
 from shapecheck.static.models import geometry as g
 from shapecheck.static.models.registry import operation
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Int
-from shapecheck.static.symbolic.values import Box, Opaque, Tensor, Value, number, unknown_dtype
+from shapecheck.static.symbolic.values import Box, Tensor, Value, number, unknown_dtype, unknown_layout
 
 
 def _reduced(
@@ -39,7 +39,7 @@ def _reduced(
         value = total(m.values_of(x))
     if x.library == "numpy" and shape == ():
         return m.opaque(x) if value is None else value if g.category(x.dtype) == "int" else number(value)
-    contiguous = t.any_of(x.contiguous, t.flag("contiguous"))
+    contiguous = t.any_of(x.contiguous, unknown_layout())
     return x.fresh(shape=shape, dtype=dtype, contiguous=contiguous, values=None if value is None else Seq(1, value))
 
 
@@ -97,12 +97,7 @@ def _register_extreme(name: str, largest: bool) -> None:
             raise Unmodelled
         if is_array(dim):
             return arithmetic.operate(m, f"{name}imum", x, dim)
-        values = m.tensor(plain(m, x, dim, keepdim))
-        pair = Opaque(f"the result of {name}", never_none=True, fields=("values", "indices"))
-        for field, part in (("values", values), ("indices", values.fresh(dtype="int64"))):
-            pair.written[field] = None
-            m.put((pair, field), part)
-        return pair
+        return selection.with_indices(m, name, m.tensor(plain(m, x, dim, keepdim)))
 
 
 _register_extreme("max", True)
@@ -119,5 +114,5 @@ def cumsum(m: Interpreter, x: Tensor, dim: Value = None, dtype: Value = None) ->
         is_vector = True
     values = sequences.running_sum(m.values_of(x)) if is_vector and g.category(x.dtype) in ("int", None) else None
     return x.fresh(
-        shape=shape, dtype=_widened(m, x, dtype), contiguous=t.any_of(x.contiguous, t.flag("contiguous")), values=values
+        shape=shape, dtype=_widened(m, x, dtype), contiguous=t.any_of(x.contiguous, unknown_layout()), values=values
     )

@@ -10,6 +10,8 @@ from shapecheck.static.symbolic.values import ABSENT, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+T = TypeVar("T")
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {}
 METHODS: dict[tuple[str, str], Callable[..., Value]] = {}
 _KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
@@ -47,15 +49,19 @@ def _takes(model: Callable[..., Value], count: int, keywords: tuple[str, ...]) -
     return True
 
 
+def call(m: Interpreter, model: Callable[..., T], args: list[Any], kwargs: dict[str, Value]) -> T:
+    if not _takes(model, len(args), tuple(kwargs)):
+        raise Unmodelled
+    return model(m, *args, **kwargs)
+
+
 def apply(m: Interpreter, model: Callable[..., Value], args: list[Value], kwargs: dict[str, Value]) -> Value:
     def run(values: list[Value]) -> Value:
         pairs = zip(kwargs, values[len(args) :], strict=True)
         named = {_KEYWORDS.get(name, name): value for name, value in pairs if value is not ABSENT}
         if "*" in named or "**" in named or "out" in named:
             raise Unmodelled
-        if not _takes(model, len(args), tuple(named)):
-            raise Unmodelled
-        return model(m, *values[: len(args)], **named)
+        return call(m, model, values[: len(args)], named)
 
     mark = m.mark()
     try:

@@ -1,5 +1,6 @@
 """Operations that rearrange or repeat tensors."""
 
+import functools
 import itertools
 
 from shapecheck.core.values.dtypes import ITEMSIZE
@@ -10,10 +11,16 @@ from shapecheck.static.models.registry import operation
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.terms import Int, Tag
-from shapecheck.static.symbolic.values import Box, Opaque, Tensor, Value, mentioned
+from shapecheck.static.symbolic.values import Box, Opaque, Tensor, Value, mentioned, unknown_layout
 
 
 def _reshaped(m: Interpreter, x: Tensor, sizes: tuple[Int, ...], is_view: bool) -> Tensor:
+    for at, size in enumerate(sizes):
+        # An unknown size, or one of an engine's, is taken not to be -1.
+        is_given = isinstance(size, t.Term) and all(Tag.PARAMETER in s.tags for s in t.inputs(size.symbols))
+        if is_given and t.is_known(size) and m.decide(t.equal(size, -1)) is None:
+            inferred, again = (*sizes[:at], -1, *sizes[at + 1 :]), functools.partial(_reshaped, m, x, is_view=is_view)
+            return m.split(t.equal(size, -1), lambda: again(inferred), lambda: again(sizes))  # noqa: B023
     count, free = g.numel(m, x), [at for at, size in enumerate(sizes) if t.same(size, -1)]
     given = t.product(size for size in sizes if not t.same(size, -1))
     if free:
@@ -34,7 +41,7 @@ def _reshaped(m: Interpreter, x: Tensor, sizes: tuple[Int, ...], is_view: bool) 
         text = "{input} is not laid out in order, and cannot be viewed as {shape}"
         m.check(_is_viewable(g.dims(m, x), x.strides, shape), rules.VIEW, text, input=x, shape=shape)
     keeps_values = len(shape) <= 1 and isinstance(x.shape, tuple) and len(x.shape) <= 1
-    contiguous = t.any_of(x.contiguous, t.flag("contiguous"))
+    contiguous = t.any_of(x.contiguous, unknown_layout())
     return x.view(shape=shape, contiguous=contiguous, values=m.values_of(x) if keeps_values else None, epoch=m.epoch(x))
 
 
@@ -59,7 +66,7 @@ def _new_shape(m: Interpreter, x: Tensor, sizes: tuple[Value, ...], is_view: boo
     # One of its entries may be -1, unless it is a tensor's own shape.
     exact = shape.item.op == "at" and Tag.SIZE in shape.item.args[0].tags if isinstance(shape.item, t.Term) else False
     return g.restrided(
-        x, shape if exact else sequences.unknown("sizes", shape.length, sources=mentioned(shape)), None, True
+        x, shape if exact else sequences.unknown(f"{x.name}.shape", shape.length, sources=mentioned(shape)), None, True
     )
 
 
@@ -244,4 +251,4 @@ def repeat_interleave(
             size=size,
         )
         count = t.pick(t.equal(each.length, size), sequences.total(each), size * each.at(0))
-    return x.fresh(shape=g.spliced(shape, axis, 1, [count]), contiguous=t.any_of(x.contiguous, t.flag("contiguous")))
+    return x.fresh(shape=g.spliced(shape, axis, 1, [count]), contiguous=t.any_of(x.contiguous, unknown_layout()))

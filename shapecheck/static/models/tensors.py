@@ -1,21 +1,31 @@
 """A tensor's attributes, casts and moves."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, cast
 
 from shapecheck.core.values import dtypes
+from shapecheck.static.interpreter.calls import RESHAPING
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.objects import PROPERTIES
 from shapecheck.static.interpreter.operations import equal
 from shapecheck.static.models import geometry as g
-from shapecheck.static.models.registry import METHODS, operation
+from shapecheck.static.models.registry import METHODS, apply, operation
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import Bool, Int
-from shapecheck.static.symbolic.values import Method, Opaque, Tensor, Value, mentioned, number, unknown_dtype
+from shapecheck.static.symbolic.values import (
+    Method,
+    Opaque,
+    Tensor,
+    Value,
+    mentioned,
+    number,
+    unknown_dtype,
+    unknown_layout,
+)
 
-_RESHAPING = frozenset("unsqueeze_ squeeze_ transpose_ t_ resize_ resize_as_ set_ as_strided_ swapaxes_ resize".split())
 CASTS = {"float": "float32", "half": "float16", "bfloat16": "bfloat16", "double": "float64", "int": "int32"}
 CASTS |= {"long": "int64", "short": "int16", "bool": "bool", "byte": "uint8", "char": "int8"}
 
@@ -58,7 +68,10 @@ def item_size(m: Interpreter, dtype: Value) -> Value:
     def size(option: Value) -> Value:
         if isinstance(option, str) and option in dtypes.ITEMSIZE:
             return dtypes.ITEMSIZE[option]
-        result: Int = t.memo(("itemsize", option), lambda: t.variable("itemsize", low=1))
+        result: Int = t.memo(
+            ("itemsize", option),
+            lambda: t.variable(f"the size of {getattr(option, 'name', 'a dtype')}", low=1, sources=mentioned(option)),
+        )
         for name in g.options(option) or ("float16", "bfloat16", "float32", "int8", "float8_e4m3fn"):
             result = t.pick(equal(m, option, name), dtypes.ITEMSIZE[name], result)
         return result
@@ -72,7 +85,11 @@ def is_on_host(m: Interpreter, x: Tensor) -> Bool:
 
 def unmodelled(m: Interpreter, x: Tensor, name: str, args: list[Value], kwargs: dict[str, Value]) -> Value:
     """A method without a model. One that works in place keeps the shape, but for a few."""
-    if name in _RESHAPING or (x.library is None and name in ("append", "extend", "insert", "pop", "remove", "clear")):
+    if name in RESHAPING and x.library == "torch" and (plain := METHODS.get(("torch", name.removesuffix("_")))):
+        with contextlib.suppress(Unmodelled):
+            now = apply(m, plain, [x, *args], kwargs)
+            return m.each(now, lambda option: m.reshaped(x, m.tensor(option).view(strides=m.tensor(option).strides)))
+    if name in RESHAPING or (x.library is None and name in ("append", "extend", "insert", "pop", "remove", "clear")):
         return m.reshaped(x)
     if name.endswith("_") and not name.startswith("_"):
         m.overwrite(x)
@@ -93,19 +110,24 @@ def dim(m: Interpreter, x: Tensor) -> Value:
 
 operation("numel nelement")(g.numel)
 operation("element_size")(lambda m, x: item_size(m, x.dtype))
-operation("is_contiguous")(lambda m, x: x.contiguous)
+operation("is_contiguous")(lambda m, x: x.is_contiguous)
 operation("detach pin_memory requires_grad_")(lambda m, x, *_: x)
 
 
 @operation("stride")
 def stride(m: Interpreter, x: Tensor, dim: Value = None) -> Value:
     shape, strides = g.shape_of(m, x), g.strides_of(m, x)
-    if strides is not None:
+    if strides is not None and x.as_laid_out is True:
         return strides if dim is None else strides[g.axis_of(m, x, dim)]  # type: ignore[index]
-    unknown: Seq = x.notes.setdefault("strides", sequences.unknown("stride", g.rank(shape)))
+    unknown: Seq = x.notes.setdefault(
+        "strides", sequences.unknown(f"{x.name}.stride()", g.rank(shape), sources=mentioned(x))
+    )
+    if strides is not None:
+        known = tuple(t.pick(x.as_laid_out, step, unknown.at(at)) for at, step in enumerate(strides))
+        return known if dim is None else known[g.axis_of(m, x, dim)]  # type: ignore[index]
     if dim is None:
         return unknown
-    return t.pick(t.all_of(x.contiguous, m.constant(dim) == -1), 1, unknown.at(g.axis_of(m, x, dim)))
+    return t.pick(t.all_of(x.is_contiguous, m.constant(dim) == -1), 1, unknown.at(g.axis_of(m, x, dim)))
 
 
 @operation("item", "torch numpy")
@@ -122,7 +144,7 @@ def tolist(m: Interpreter, x: Tensor) -> Value:
     if g.category(x.dtype) == "int" and t.same(g.rank(shape), 1):
         return m.box(m.values_of(x))
     # It may hold floats or lists, so each item is opaque.
-    listed = Opaque("a list", mentioned(x), "list")
+    listed = Opaque(x.name, mentioned(x), "list")
     flat = g.category(x.dtype) != "float" and (not isinstance(shape, tuple) or len(shape) == 1)
     listed.never_none, values = True, m.values_of(x) if flat else None
     listed.like = lambda: x.fresh(shape=(x.size(0),), values=values, library=None)
@@ -142,13 +164,15 @@ def _contents(m: Interpreter, x: Tensor) -> Seq | None:
 @operation("clone")
 @operation("copy", "numpy")
 def clone(m: Interpreter, x: Tensor, memory_format: Value = None) -> Tensor:
-    return copied(m, x, contiguous=t.any_of(memory_format is None and x.contiguous, t.flag("contiguous")))
+    return copied(m, x, contiguous=t.any_of(memory_format is None and x.contiguous, unknown_layout()))
 
 
 @operation("contiguous")
 @operation("ascontiguousarray", "numpy")
 def contiguous(m: Interpreter, x: Tensor) -> Tensor:
-    return x if x.contiguous is True else x.view(contiguous=True, values=_contents(m, x), epoch=m.epoch(x))
+    if x.is_contiguous is True:
+        return x
+    return x.view(contiguous=True, as_laid_out=True, values=_contents(m, x), epoch=m.epoch(x), identity=x.identity)
 
 
 def converted(m: Interpreter, x: Tensor, dtype: Value = None, device: Value = None) -> Tensor:
@@ -157,9 +181,10 @@ def converted(m: Interpreter, x: Tensor, dtype: Value = None, device: Value = No
     return x.view(
         dtype=x.dtype if dtype is None else dtype_from(m, dtype),
         device=x.device if device is None else device_from(device),
-        contiguous=t.any_of(x.contiguous, t.flag("contiguous")),
+        contiguous=t.any_of(x.contiguous, unknown_layout()),
         values=_contents(m, x) if keeps else None,
         epoch=m.epoch(x),
+        identity=x.identity,
     )
 
 

@@ -14,7 +14,7 @@ from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.terms import INDEX, Bool
-from shapecheck.static.symbolic.values import BlockIds, Box, Opaque, Tensor, Value
+from shapecheck.static.symbolic.values import BlockIds, Box, Opaque, Origin, Tensor, Value, earlier_call
 
 
 def helper(name: str) -> Callable[[F], F]:
@@ -22,7 +22,7 @@ def helper(name: str) -> Callable[[F], F]:
 
 
 def may_be_capturing() -> t.Term:
-    return t.memo("capturing", lambda: t.flag("a graph is being captured"))
+    return t.memo("capturing", lambda: t.flag("whether a graph is being captured", sources=t.OUTSIDE))
 
 
 def _array(m: Interpreter, value: Value) -> Tensor:
@@ -37,7 +37,7 @@ def dtype(m: Interpreter, value: Value) -> Value:
 
 
 helper("itemsize")(lambda m, value: tensors.item_size(m, dtype(m, value)))
-helper("contiguous")(lambda m, array: _array(m, array).contiguous)
+helper("contiguous")(lambda m, array: _array(m, array).is_contiguous)
 helper("integer")(lambda m, value: m.integer(value))
 helper("lengths")(lambda m, value: m.box(m.sequence(value)))
 helper("same_values")(lambda m, left, right: sequences.equal(m.sequence(left), m.sequence(right)))
@@ -55,16 +55,18 @@ def is_lengths(m: Interpreter, value: Value) -> Value:
         return True
     if isinstance(held, Tensor) and held.library is not None:
         kind = g.category(held.dtype)
-        return t.all_of(t.equal(held.rank, 1), m.unknown_flag() if kind is None else kind == "int")
+        return t.all_of(t.equal(held.rank, 1), m.unknown_flag(held) if kind is None else kind == "int")
     if isinstance(held, tuple) and any(isinstance(item, float | str | tuple | Box) or item is None for item in held):
         return False
-    return isinstance(held, tuple | Opaque | Tensor) and t.all_of(t.negate(m.is_none(held)), m.unknown_flag())
+    return isinstance(held, tuple | Opaque | Tensor) and t.all_of(
+        t.negate(m.is_none(held)), t.flag(getattr(held, "name", "the items of a list"))
+    )
 
 
 @helper("differences")
 def differences(m: Interpreter, offsets: Value, start: Value = None) -> Value:
     ends = m.sequence(offsets) if start is None else sequences.of([m.integer(start)]).join(m.sequence(offsets))
-    return m.box(Seq(t.larger(ends.length - 1, 0), ends.at(INDEX + 1) - ends.item))
+    return m.box(Seq(m.larger(ends.length - 1, 0), ends.at(INDEX + 1) - ends.item))
 
 
 @helper("non_decreasing")
@@ -139,25 +141,40 @@ def tensor(m: Interpreter, shape: Value, element_type: Value) -> Tensor:
 
 @helper("plan")
 def plan(m: Interpreter, sizes: Value, element_type: Value) -> Tensor:
-    options = list(map(m.integer, m.items(sizes)))
-    size: t.Int = options[0]
-    if len(set(options)) > 1:
+    if not (options := m.guarded(m.sequence(sizes))):
+        raise Unmodelled
+    size = options[0][1]
+    if len(options) > 1:
         size = t.variable("the size of a plan")
-        t.symbol_of(size).facts.append(t.any_of(*[t.equal(size, option) for option in options]))
-    return Tensor((size,), element_type, "accelerator", True, notes={"plan": True})
+        t.symbol_of(size).facts.append(
+            t.any_of(*[t.all_of(is_there, t.equal(size, item)) for is_there, item in options])
+        )
+    return Tensor((size,), element_type, "accelerator", True, is_plan=True)
 
 
 @helper("planned")
-def planned(m: Interpreter, array: Value, planner: Value) -> Value:
-    origin = m.tensor(array).origin if is_array(array) else None
-    result = Opaque("the plan's call", kind="other", never_none=True)
-    if origin is None or not isinstance(planner, str) or origin.name != m.globals.contracts.canonical(planner):
-        if m.on_leave is not None:
-            m.on_leave("the plan's origin is not known")
-        raise PathEnded
-    for name, value in origin.bound.items():
-        objects.set_attribute(m, result, name, value)
-    return result
+def planned(m: Interpreter, holder: Value, planner: Value, first: Value = False) -> Value:
+    if not isinstance(planner, str):
+        raise Unmodelled
+
+    def arguments(origin: Value) -> Value:
+        if not isinstance(origin, Origin) or origin.name != m.globals.contracts.canonical(planner):
+            if m.on_leave is not None:
+                m.on_leave("the plan's origin is not known")
+            raise PathEnded
+        result = Opaque("the plan's call", kind="other", never_none=True)
+        for name, value in origin.bound.items():
+            objects.set_attribute(m, result, name, value)
+        return result
+
+    if not isinstance(holder, Opaque) or not holder.instance_of:
+        return arguments(m.tensor(holder).origin if is_array(holder) else None)
+    held = m.get((holder, name := earlier_call(planner, first is True)))
+    unknown = holder.child(name, f"the {name} of {holder.name}")
+    return m.each(held, lambda option: arguments(option) if isinstance(option, Origin) else unknown)
+
+
+helper("remembered")(lambda m, *marks: None)
 
 
 @helper("each_between")

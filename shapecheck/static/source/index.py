@@ -68,6 +68,19 @@ class Source:
         except SourceError as error:
             return str(error)
 
+    @functools.cached_property
+    def _lines(self) -> list[bytes]:
+        return self.text.encode(errors="replace").split(b"\n")
+
+    def words_for(self, node: ast.AST) -> str:
+        """A short expression as it is written, and any other by its line."""
+        if isinstance(node, ast.Call) and node.func.lineno == node.func.end_lineno:
+            return f"{self.words_for(node.func)}(...)"
+        line, lines = getattr(node, "lineno", 0), self._lines
+        is_short = isinstance(node, ast.expr) and line == node.end_lineno and line <= len(lines)
+        text = lines[line - 1][node.col_offset : node.end_col_offset] if is_short else b""  # type: ignore[attr-defined]
+        return text.decode(errors="replace") if 0 < len(text) <= 60 else f"a value at {self.path.name}:{line}"
+
     def drop_tree(self) -> None:
         for name in vars(self).keys() - {"path", "name", "roots", "text", "digest"}:
             del vars(self)[name]

@@ -1,10 +1,13 @@
 """Walks syntax trees, and sums up what they mention."""
 
 import ast
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
+_READERS = frozenset({"len", "sum", "max", "min", "sorted", "list", "tuple", "zip", "enumerate", "tensor", "array"})
 
 
 def children(node: ast.AST) -> list[ast.AST]:
@@ -71,27 +74,34 @@ class Summary:
     names: frozenset[str]
     assigned: frozenset[str]
     outer: frozenset[str]
+    globals: frozenset[str]
     is_generator: bool
+    node: ast.AST
+
+    def may_change(self, name: str) -> bool:
+        """Whether it does anything with a variable but read its items."""
+        inside = descendants(self.node)
+        read = {node.value for node in inside if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Load)}
+        read |= {node.iter for node in inside if isinstance(node, ast.For | ast.comprehension)}
+        read.update(*[node.args for node in inside if isinstance(node, ast.Call) and name_of(node.func) in _READERS])
+        return any(isinstance(node, ast.Name) and node.id == name and node not in read for node in inside)
 
 
 def summary_of(node: ast.AST) -> Summary:
     if "summary" not in vars(node):
-        inside = descendants(node)
-        called = {name_of(n.func) for n in inside if type(n) is ast.Call}
-        names = {n.id for n in inside if type(n) is ast.Name} | {n.attr for n in inside if type(n) is ast.Attribute}
-        assigned = {n.id for n in inside if type(n) is ast.Name and type(n.ctx) is not ast.Load}
-        outer = {name for n in inside if type(n) is ast.Nonlocal for name in n.names}
-        names |= {n.name for n in inside if type(n) is ast.alias}
-        names |= {
-            a.value
-            for n in inside
-            if type(n) is ast.Call and name_of(n.func) == "getattr"
-            for a in n.args
-            if type(a) is ast.Constant and isinstance(a.value, str)
-        }
-        generator = any(type(n) in (ast.Yield, ast.YieldFrom) for n in inside)
+        kinds = defaultdict[type, list[Any]](list)
+        for each in descendants(node):
+            kinds[type(each)].append(each)
+        texts = [a for n in kinds[ast.Call] if name_of(n.func) == "getattr" for a in n.args if type(a) is ast.Constant]
+        names = [n.id for n in kinds[ast.Name]] + [n.attr for n in kinds[ast.Attribute]]
         vars(node)["summary"] = Summary(
-            frozenset(called), frozenset(names), frozenset(assigned), frozenset(outer), generator
+            called=frozenset(name_of(n.func) for n in kinds[ast.Call]),
+            names=frozenset([*names, *(n.name for n in kinds[ast.alias]), *(str(text.value) for text in texts)]),
+            assigned=frozenset(n.id for n in kinds[ast.Name] if type(n.ctx) is not ast.Load),
+            outer=frozenset(name for n in kinds[ast.Nonlocal] for name in n.names),
+            globals=frozenset(name for n in kinds[ast.Global] for name in n.names),
+            is_generator=bool(kinds[ast.Yield] or kinds[ast.YieldFrom]),
+            node=node,
         )
     found: Summary = vars(node)["summary"]
     return found

@@ -1,6 +1,6 @@
 """Sequences of integers whose length is symbolic."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from shapecheck.static.symbolic import rewriting
@@ -9,6 +9,8 @@ from shapecheck.static.symbolic.terms import INDEX, Bool, Int, Kind, Symbol, Tag
 
 # A counterexample's sequences are at most this long, which lets it state every fact about them exactly.
 SHORT = 4
+# The items of a sequence whose length has a small bound, each with the condition under which it is there.
+Guarded = list[tuple[Bool, Int]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,41 @@ def of(items: Iterable[Int]) -> Seq:
     for index in reversed(range(len(listed) - 1)):
         item = t.pick(t.at_most(INDEX, index), listed[index], item)
     return Seq(len(listed), item)
+
+
+def present(items: Guarded) -> Seq:
+    """The items whose conditions hold."""
+    count: Int = 0
+    places = []
+    for is_there, _ in items:
+        places.append(count)
+        count += t.pick(is_there, 1, 0)
+    return _placed(items, places, count)
+
+
+def in_order(items: Guarded) -> Seq:
+    places = [
+        sum(
+            t.pick(t.all_of(is_there, t.at_most(other, item) if before < at else t.below(other, item)), 1, 0)
+            for before, (is_there, other) in enumerate(items)
+        )
+        for at, (_, item) in enumerate(items)
+    ]
+    return _placed(items, places, sum(t.pick(is_there, 1, 0) for is_there, _ in items))
+
+
+def _placed(items: Guarded, places: Sequence[Int], count: Int) -> Seq:
+    found = items[-1][1] if items else 0
+    for (is_there, item), place in zip(items[:-1], places, strict=False):
+        found = t.pick(t.all_of(is_there, t.equal(INDEX, place)), item, found)
+    return Seq(count, found)
+
+
+def distinct(items: Guarded) -> Guarded:
+    return [
+        (t.all_of(is_there, *[t.negate(t.all_of(was, t.equal(other, item))) for was, other in items[:at]]), item)
+        for at, (is_there, item) in enumerate(items)
+    ]
 
 
 def unknown(
@@ -86,8 +123,7 @@ def equal(a: Seq, b: Seq) -> Bool:
     length = b.length if isinstance(b.length, int) else a.length
     # The first items are often all that is known, as with the rows of two tensors of unknown rank.
     first = t.equal(a.at(0), b.at(0))
-    is_known = all(symbol.kind == "admitted" for symbol in t.inputs(t.symbols(first)))
-    head = t.implies(t.below(0, length), first) if is_known else True
+    head = t.implies(t.below(0, length), first) if t.is_known(first) else True
     return t.all_of(t.equal(a.length, b.length), head, each(length, t.equal(a.item, b.item)))
 
 

@@ -257,6 +257,9 @@ class _Context:
         elif term.op == "sum":
             pairs = zip(term.args[1::2], term.args[2::2], strict=True)
             body = f"(+ {_text(term.args[0])} {' '.join(f'(* {_text(c)} {_text(part)})' for c, part in pairs)})"
+        elif term.op == "div" and multiplies:  # z3 keeps a remainder from being negative, where Python rounds down.
+            a, b = map(_text, term.args)
+            body = f"(ite (> {b} 0) (div {a} {b}) (div (- {a}) (- {b})))"
         else:
             body = _FORMS[term.op].format(" ".join(map(_text, term.args)))
         return f"{prefix}(define-fun t{term.id} () {sort} {body})"

@@ -22,6 +22,7 @@ class Tag(enum.StrEnum):
     AXIS = "an axis of an annotation"
     INDEX = "a position in a sequence"
     MODEL = "a size of the model"
+    NAMED = "an axis of an annotation that need not admit every size"
     NUMEL = "the number of elements in a tensor of unknown rank"
     OF_RECORDS = "a sum or maximum over parts of records"
     OFFSETS = "where each request's tokens start"
@@ -36,8 +37,9 @@ class Tag(enum.StrEnum):
 class Symbol:
     """A variable, or an array of integers.
 
-    `facts` always hold; each of `every` is (guard, length, body over INDEX). `typical` holds in a counterexample,
-    `preferred` where it can, and `in_graph` during capture. `sources` are the symbols that this one was computed from.
+    `facts` always hold; each of `every` is (guard, length, body over INDEX). No proof rests on what is `believed`,
+    but a failure may. `typical` holds in a counterexample, `preferred` where it can, and `in_graph` during capture.
+    `sources` are the symbols that this one was computed from.
     """
 
     def __init__(self, name: str, kind: Kind, is_bool: bool = False, sources: Iterable["Symbol"] = ()) -> None:
@@ -45,10 +47,12 @@ class Symbol:
         self.sources = frozenset(sources)
         self.facts: list[Bool] = []
         self.every: list[tuple[Bool, Int, Bool]] = []
+        self.believed: list[Bool] = []
         self.typical: list[Bool] = []
         self.preferred: list[Bool] = []
         self.in_graph: list[Bool] = []
         self.tags: set[Tag] = set()
+        self.least: Int | None = None  # Of an unknown amount that admitted ones bound from below.
 
     def __repr__(self) -> str:
         return self.name
@@ -132,6 +136,9 @@ class _Table:
 _table = _Table()
 # The position in the body of a quantified fact, or in the element of a sequence.
 INDEX = Term("var", (Symbol("index", "derived"),), False)
+# The sources of what comes from outside the checked code. A branch on that may go either way. Any other unknown has
+# the one value that the code gives it, which the checker has lost.
+OUTSIDE = frozenset([Symbol("the outside", "unknown")])
 
 
 def reset() -> None:
@@ -193,6 +200,20 @@ def inputs(found: Iterable[Symbol]) -> set[Symbol]:
     for symbol in found:
         result |= inputs(symbol.sources) if symbol.kind == "derived" else {symbol}
     return result
+
+
+def is_lost(symbol: Symbol) -> bool:
+    is_given = symbol in OUTSIDE or any(s.kind == "unknown" and not is_lost(s) for s in inputs(symbol.sources))
+    return symbol.kind == "unknown" and not is_given
+
+
+def admitted(found: Iterable[Symbol]) -> set[Symbol]:
+    return {symbol for symbol in inputs(found) if symbol.kind == "admitted"}
+
+
+def is_known(*terms: object) -> bool:
+    """Whether they follow from admitted inputs alone."""
+    return all(symbol.kind == "admitted" for symbol in inputs(symbols(*terms)))
 
 
 def is_int(value: object) -> TypeGuard[Int]:
@@ -290,7 +311,7 @@ def _without(parts: _Polynomial, atoms: list[Term], divisor: int) -> Int:
 
 
 def divide(a: Int, b: Int) -> Int:
-    """Floor division. A symbolic divisor is taken to be positive."""
+    """Floor division."""
     if isinstance(b, int) and b <= 0:
         return divide(-a, -b) if b else variable("division by zero")
     if isinstance(a, int) and (isinstance(b, int) or a == 0):

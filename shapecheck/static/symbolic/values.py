@@ -6,7 +6,6 @@ tuples of values. The classes here are the rest.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -48,9 +47,9 @@ class Ratio:
 class Opaque:
     """An object about which little is known. Each use of it gives the same unknown answer.
 
-    `kind` is "torch", "numpy", "list", "float", "dtype", "device" or "setting" if that much is known, `cls` its class
-    in the source, and `dotted` its name if it comes from a package that is not read. `children` are the attributes and
-    items that have been asked for, and `written` the attributes that the state holds.
+    `kind` is "torch", "numpy", "list", "float", "dtype", "device", "iterator" or "setting" if that much is known, `cls`
+    its class in the source, and `dotted` its name if it comes from a package that is not read. `children` are the
+    attributes and items that have been asked for, and `written` the attributes that the state holds.
     """
 
     name: str
@@ -61,7 +60,7 @@ class Opaque:
     is_input: bool = False
     like: Callable[[], Tensor] | None = None  # Makes `array`.
     dotted: str | None = None
-    instance_of: str | None = None  # The dotted name of a class whose methods have contracts.
+    instance_of: str | None = None  # The dotted name of a class whose methods have contracts or models.
     call: object = None  # The callee and the arguments that gave it.
     attribute_of: tuple[Opaque, str] | None = None
     fields: tuple[str, ...] = ()  # Those of a named tuple.
@@ -69,6 +68,10 @@ class Opaque:
     item: Value = None  # What it has under every key.
     ratio: Ratio | None = None  # Its value if the operands of its division are integers.
     from_records: bool = False  # A list of parts of records, as `[h for h, w in sizes]` is.
+    is_int: bool = False  # As its annotation says.
+    is_shared: bool = False  # It stands for each item of a list.
+    members: Value = None  # What is in it, if it is a set.
+    may_be: tuple[Value, ...] = ()  # Known values that a change to this one may change.
 
     def __post_init__(self) -> None:
         self.name, self.used_as_array = self.name[-120:], self.kind in ("torch", "numpy")
@@ -89,7 +92,7 @@ class Opaque:
 
     def child(self, key: object, name: str) -> Value:
         if key not in self.children:
-            self.children[key] = Opaque(name, self.sources)
+            self.children[key] = Opaque(name, self.sources, may_be=self.may_be)
         return self.children[key]
 
     def __repr__(self) -> str:
@@ -100,9 +103,9 @@ def is_float(value: Value) -> bool:
     return isinstance(value, float | Ratio) or (isinstance(value, Opaque) and value.kind == "float")
 
 
-def number(value: Int, name: str = "number") -> Opaque:
+def number(value: Int, name: str = "a number", is_int: bool = False) -> Opaque:
     """Something with this value if it is an integer, which may also be a float or a tensor."""
-    result = Opaque(name, mentioned(value), never_none=True)
+    result = Opaque(name, mentioned(value), never_none=True, is_int=is_int)
     result.number = value
     return result
 
@@ -115,7 +118,8 @@ class Epoch:
 class Tensor:
     """`library` is None for a slice of an unknown sequence. A 0-d or 1-D integer tensor may have `values`.
 
-    They hold until something writes to `storage`, after which the state has another `epoch` for it.
+    They hold until something writes to `storage`, after which the state has another `epoch` for it. Two tensors may be
+    one object if they share a part of their `identity`. The layout holds if the input behind it is `as_laid_out`.
     """
 
     shape: tuple[Int, ...] | Seq
@@ -126,9 +130,14 @@ class Tensor:
     values: Seq | None = None
     storage: object = field(default_factory=object)
     epoch: Value = None
-    origin: Any = None
+    origin: Origin | None = None
     strides: tuple[Int, ...] | None = None
     notes: dict[object, Any] = field(default_factory=dict)
+    identity: frozenset[object] = field(default_factory=lambda: frozenset([object()]))
+    as_laid_out: Bool = True
+    is_weight: bool = False
+    is_plan: bool = False
+    name: str = "a tensor"
 
     @property
     def rank(self) -> Int:
@@ -150,11 +159,42 @@ class Tensor:
 
     def view(self, **changes: Any) -> Tensor:
         strides = None if "shape" in changes or "contiguous" in changes else self.strides
-        return dataclasses.replace(self, **{"notes": {}, "origin": None, "strides": strides, **changes})
+        made = object.__new__(Tensor)
+        vars(made).update(vars(self), notes={}, origin=None, strides=strides, identity=frozenset([object()]))
+        vars(made).update(changes)
+        return made
+
+    @property
+    def is_contiguous(self) -> Bool:
+        if self.as_laid_out is True:
+            return self.contiguous
+        return t.pick(self.as_laid_out, self.contiguous, self.notes.setdefault("layout", unknown_layout()))
 
     def fresh(self, **changes: Any) -> Tensor:
         """A new tensor like this one, whose contents are unknown."""
-        return self.view(**{"values": None, "storage": object(), "epoch": None, **changes})
+        return self.view(**{"values": None, "storage": object(), "epoch": None, "is_weight": False, **changes})
+
+
+@dataclass(eq=False)
+class Origin:
+    """The call that returned a plan, or one that an object remembers. `passed` is frozen, for a counterexample."""
+
+    name: str
+    bound: dict[str, Value]
+    passed: dict[str, Value]
+
+
+def earlier_call(method: str, first: bool = False) -> str:
+    """The attribute that holds an object's `Origin` for a method."""
+    return f"{'first' if first else 'latest'} {method.rpartition('.')[2]}(...)"
+
+
+@dataclass(eq=False)
+class Remembering:
+    """What `frozen` makes of an object of a class that has contracts."""
+
+    kind: str
+    calls: tuple[Value, ...]
 
 
 @dataclass(eq=False)
@@ -174,17 +214,22 @@ def unknown_shape(name: str, sources: Iterable[Symbol] = ()) -> Seq:
 
 def unknown_tensor(name: str, library: str | None = "torch", sources: Iterable[Symbol] = ()) -> Tensor:
     shape = unknown_shape(name, sources)
-    dtype, device = Opaque(f"{name}.dtype", kind="dtype"), Opaque(f"{name}.device", kind="device")
+    dtype, device = (Opaque(f"{name}.{kind}", frozenset(sources) & t.OUTSIDE, kind) for kind in ("dtype", "device"))
     values = sequences.unknown(name, shape.at(0), sources=sources)
-    return Tensor(shape, dtype, device, t.flag(f"{name}.is_contiguous()"), library, values)
+    contiguous = t.flag(f"{name}.is_contiguous()", sources=dtype.sources)
+    return Tensor(shape, dtype, device, contiguous, library, values, name=name)
 
 
-def one_of(name: str, options: Iterable[str]) -> Value:
+def unknown_layout() -> Term:
+    return t.flag("whether a tensor is contiguous")
+
+
+def one_of(name: str, options: Iterable[str], sources: frozenset[Symbol] = frozenset()) -> Value:
     """A dtype that is one of these, if there are any. Which one is unknown, rather than any of them being admitted."""
     names = tuple(options)
     if len(names) <= 1:
-        return names[0] if names else Opaque(name, kind="dtype")
-    result = Opaque(name, kind="dtype", options=names)
+        return names[0] if names else Opaque(name, sources, "dtype")
+    result = Opaque(name, sources, "dtype", options=names)
     assert isinstance(result.number, Term)
     t.symbol_of(result.number).tags.add(Tag.OPTIONS)
     t.symbol_of(result.number).facts.append(t.any_of(*[t.equal(result.number, t.code_of(n)) for n in names]))
@@ -192,7 +237,7 @@ def one_of(name: str, options: Iterable[str]) -> Value:
 
 
 def unknown_dtype() -> Opaque:
-    return Opaque("a dtype", kind="dtype")
+    return Opaque("the dtype of a result", kind="dtype")
 
 
 def default_float() -> Value:
@@ -209,10 +254,13 @@ class Generic:
 
 
 class Box:
-    """A list, set or dict. The state holds its contents: a tuple, a `Seq`, a dict, or something `Opaque`."""
+    """A list, set, dict, range or iterator. The state holds its contents: a tuple, a `Seq`, a dict, or unknown ones.
 
-    def __init__(self, kind: str) -> None:
-        self.kind = kind
+    An iterator goes `over` other values.
+    """
+
+    def __init__(self, kind: str, over: tuple[Value, ...] = ()) -> None:
+        self.kind, self.over = kind, over
 
 
 @dataclass(frozen=True)
@@ -272,7 +320,7 @@ class Super:
 Value: TypeAlias = (
     "Constant | Term | Ratio | Seq | Opaque | Tensor | Generic | Box | Rows | Choice | Slice | Rule | Function | Class"
     " | Module | Partial | Method | Answer | Super | Epoch | tuple[Value, ...]"
-    " | dict[Any, Value] | list[Value] | Namespace"
+    " | dict[Any, Value] | list[Value] | Namespace | Origin | Remembering"
 )
 # What is merged keeps its type only if that is a condition or an integer.
 Merged = TypeVar("Merged", Bool, Int, Value)
@@ -311,34 +359,61 @@ def merge(condition: Bool, yes: Value, no: Value, is_branch: bool) -> Value:
     if isinstance(yes, Seq) and isinstance(no, Seq):
         return Seq(both(yes.length, no.length), both(yes.item, no.item))
     if isinstance(yes, Tensor) and isinstance(no, Tensor) and _merge_by_parts(yes, no):
-        return yes.fresh(**{name: both(getattr(yes, name), getattr(no, name)) for name in _TENSOR_PARTS})
+        parts = {name: both(getattr(yes, name), getattr(no, name)) for name in _TENSOR_PARTS}
+        return yes.fresh(**parts, identity=yes.identity | no.identity, is_plan=yes.is_plan and no.is_plan)
     _note_adjustments(condition, yes, no)
     choice = Choice(condition, yes, no, is_branch)
-    if sum(1 for _ in alternatives(choice)) > MAX_ALTERNATIVES:
-        return Opaque("one of many values", mentioned(choice) | condition.symbols)
-    return choice
+    if len(options := options_of(choice)) <= MAX_ALTERNATIVES:
+        return choice
+    if all(map(holds_integers, options)):
+        return both(*map(_as_sequence, (yes, no)))  # type: ignore[no-any-return]
+    return one_of_many(choice)
+
+
+def options_of(value: Value) -> list[Value]:
+    return [*options_of(value.yes), *options_of(value.no)] if isinstance(value, Choice) else [value]
+
+
+def one_of_many(choice: Choice) -> Opaque:
+    return Opaque("a value that many branches set", mentioned(choice, choice.condition), may_be=(choice,))
+
+
+def holds_integers(items: Value) -> bool:
+    return all(isinstance(o, Seq) or (isinstance(o, tuple) and all(map(t.is_int, o))) for o in options_of(items))
+
+
+def _as_sequence(items: Any) -> Any:
+    if isinstance(items, Choice):
+        return merge(items.condition, _as_sequence(items.yes), _as_sequence(items.no), items.is_branch)
+    return items if isinstance(items, Seq) else sequences.of(items)
 
 
 def _note_adjustments(condition: Term, *sides: Value) -> None:
     """In `n + extra if extra else n`, the unknown `extra` is probably made to suit the admitted `n`."""
     for side in sides:
-        if isinstance(side, Opaque) and isinstance(amount := vars(side).get("number"), Term) and mentioned(amount):
+        if (
+            isinstance(side, Opaque)
+            and isinstance(amount := vars(side).get("number"), Term)
+            and t.admitted(mentioned(amount))
+        ):
             for leaf in amount.leaves & condition.leaves:
                 t.symbol_of(leaf).tags.add(Tag.ADJUSTS)
 
 
-_TENSOR_PARTS = ("shape", "dtype", "device", "contiguous")
+_TENSOR_PARTS = ("shape", "dtype", "device", "contiguous", "as_laid_out")
 
 
 def _merge_by_parts(a: Tensor, b: Tensor) -> bool:
     """Tensors stay apart if one has values or an origin, or if they differ in rank."""
-    plain = a.values is None and b.values is None and a.origin is None and b.origin is None
+    plain = all(
+        x.values is None and x.origin is None and not any(isinstance(k, Epoch) for k in x.notes) for x in (a, b)
+    )
     same_rank = isinstance(a.shape, tuple) and isinstance(b.shape, tuple) and a.rank == b.rank
     return plain and same_rank and a.library == b.library
 
 
 def mentioned(*values: Value) -> frozenset[Symbol]:
-    """The admitted inputs that something computed from these values may depend on."""
+    """The admitted inputs that something computed from these values may depend on, and perhaps the outside."""
     found: set[Symbol] = set()
     for value in values:
         if isinstance(value, Term):
@@ -351,5 +426,7 @@ def mentioned(*values: Value) -> frozenset[Symbol]:
         elif isinstance(value, tuple | Seq | Ratio):
             found |= mentioned(*(value if isinstance(value, tuple) else vars(value).values()))
         elif isinstance(value, Choice):
-            found |= mentioned(value.yes, value.no)
+            found |= mentioned(value.yes, value.no, value.condition)
+        elif isinstance(value, dict):
+            found |= mentioned(*value.values())
     return frozenset(found)

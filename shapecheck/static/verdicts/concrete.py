@@ -5,12 +5,13 @@ from typing import Any
 
 from shapecheck.core.values.described import Call, Described
 from shapecheck.core.values.dtypes import ITEMSIZE, DType
+from shapecheck.core.values.method_calls import Instance, Remembered, begin_call
 from shapecheck.static.models import geometry
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import SHORT, Seq
 from shapecheck.static.symbolic.solver import Model
 from shapecheck.static.symbolic.terms import Bool, Term
-from shapecheck.static.symbolic.values import Choice, Named, Opaque, Ratio, Tensor
+from shapecheck.static.symbolic.values import Choice, Named, Opaque, Origin, Ratio, Remembering, Tensor
 
 MAX_ITEMS = 10_000
 _MAX_RANK = 5
@@ -45,6 +46,9 @@ def terms_of(value: Any, depth: int = 3) -> tuple[list[Any], list[Bool]]:
             else []
         )
         inner += list(value.origin.passed.values()) if value.origin else []
+    elif isinstance(value, Remembering | Origin):
+        parts = value.calls if isinstance(value, Remembering) else [*value.passed.values()][1:]
+        found, wishes = terms_of(tuple(parts), depth + 1)
     elif isinstance(value, Opaque):
         found = [value.number]
         typical = [name for name in _TYPICAL_DTYPES if name in (geometry.options(value))]
@@ -76,6 +80,8 @@ class Concretiser:
             return list(held) if isinstance(held, tuple) else held
         if isinstance(value, Tensor):
             return self._tensor(value)
+        if isinstance(value, Remembering):
+            return self._instance(value)
         if isinstance(value, SimpleNamespace):
             return SimpleNamespace(**{name: self(item, depth - 1) for name, item in vars(value).items()})
         if isinstance(value, Opaque):
@@ -85,6 +91,18 @@ class Concretiser:
         if isinstance(value, Named):
             return value.name
         return DType(value) if isinstance(value, str) and value in ITEMSIZE else value
+
+    def _instance(self, value: Remembering) -> Instance:
+        owner = Instance([value.kind], {})
+        for call in dict.fromkeys(map(self, value.calls)):
+            if isinstance(call, Origin):
+                given = {name: self(each) for name, each in call.passed.items() if name != "self"}
+                succeeded = begin_call(
+                    Call(call.name, given | {"self": owner}), Remembered(()), [*map(id, given.values())]
+                )
+                assert succeeded is not None
+                succeeded(None)
+        return owner
 
     def _dtype(self, dtype: Any) -> DType:
         name = self(dtype)

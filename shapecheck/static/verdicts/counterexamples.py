@@ -11,7 +11,7 @@ from shapecheck.static.symbolic.sequences import SHORT
 from shapecheck.static.symbolic.solver import Model, Solver, Undecided, closure, leaves_of, parts_of, sizes_in
 from shapecheck.static.symbolic.terms import Bool, Tag, Term
 from shapecheck.static.verdicts.concrete import terms_of
-from shapecheck.static.verdicts.search import Failure, taking
+from shapecheck.static.verdicts.search import Failure, taking, true_branches
 
 MAX_CONDITIONS = 6
 _MAX_TRIES = 24
@@ -81,14 +81,9 @@ def example_of(solver: Solver, obligation: Obligation, failure: Failure) -> Mode
     return None
 
 
-def _true_branches(goal: Bool, model: Model) -> list[Bool]:
-    conditions = [part.args[0] for part in parts_of([goal]) if part.op == "branch"]
-    return [condition if model.value(condition) else t.negate(condition) for condition in conditions]
-
-
 def inputs_of(obligation: Obligation, failure: Failure, model: Model) -> dict[str, Any]:
     """The admitted inputs that the rule depends on, by name."""
-    used = set(closure(t.symbols(taking(failure.conditions[0], _true_branches(failure.conditions[0], model)))))
+    used = set(closure(t.symbols(taking(failure.conditions[0], true_branches(failure.conditions[0], model)))))
     found = {t.symbol_of(term): value for term, value in model.variables.items()}
     named = sorted((symbol for symbol in found if symbol in used and symbol.kind == "admitted"), key=t.by_age)
     return {

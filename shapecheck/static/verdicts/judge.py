@@ -1,6 +1,7 @@
 """Judges what one run of the interpreter recorded."""
 
 import dataclasses
+import itertools
 from collections import Counter
 from collections.abc import Container, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from shapecheck.static.interpreter.records import Obligation, Records
 from shapecheck.static.models.vocabulary import may_be_capturing
 from shapecheck.static.source.index import Site
 from shapecheck.static.symbolic import terms as t
-from shapecheck.static.symbolic.solver import Solver, Undecided
+from shapecheck.static.symbolic.solver import Solver, Undecided, closure, leaves_of
 from shapecheck.static.symbolic.terms import Tag
 from shapecheck.static.verdicts import counterexamples
 from shapecheck.static.verdicts.cases import case_of
@@ -85,15 +86,24 @@ class Judge:
     def _outcome(self, obligation: Obligation, records: Records, wants_proof: bool) -> Problem | str | None:
         """The problem, the reason why it is undecided, or None if it is proved."""
         if_captured = may_be_capturing() in t.leaves(obligation.guard, obligation.condition)
-        extra = [may_be_capturing(), *obligation.given] if if_captured else []
+        extra: list[t.Bool] = [may_be_capturing(), *obligation.given] if if_captured else []
         if _rests_on_placeholder(obligation):
             return "an argument is None only on some paths"
-        if wants_proof and may_be_proved(obligation) and Search(self.solver, obligation, ()).is_proved():
+        if wants_proof and may_be_proved(obligation) and Search(self.solver, obligation, records).is_proved():
             return None
         key, asked = (obligation.sites[-1], obligation.rule.name), self.solver.asked
         if self.spent[key] > QUESTIONS_PER_RULE:
             raise Undecided
-        failure = Search(self.solver, obligation, records.cuts, extra).failure()
+        symbols = closure(t.symbols(obligation.condition, obligation.guard, *obligation.path))
+        extra += [condition for symbol in symbols for condition in symbol.believed]
+        failure, proviso = Search(self.solver, obligation, records, extra).failure(), None
+        if failure is None and (axes := _named_axes(obligation)):
+            apart = [t.negate(t.equal(a, b)) for a, b in itertools.combinations(axes, 2)]
+            failure = Search(
+                self.solver, obligation, records, [*extra, *apart, *(t.below(1, a) for a in axes)]
+            ).failure()
+            needs_none = obligation.admits_all or obligation.rule.level == "warning"
+            proviso = None if needs_none else "for sizes that the annotations allow"
         searched = self.solver.asked
         self.spent[key] += searched - asked
         if failure is None:
@@ -104,7 +114,7 @@ class Judge:
         finding = obligation.confirm(concrete) if concrete else None
         if model is None or concrete is None or finding is None:
             return "a counterexample was not confirmed"
-        if proviso := "if this call is captured" if if_captured else proviso_for(obligation, failure):
+        if proviso := proviso or ("if this call is captured" if if_captured else proviso_for(obligation, failure)):
             finding = dataclasses.replace(finding, level="warning", message=f"{proviso}: {finding.message}")
         del self.spent[key]  # Another route to this call gets a budget of its own.
         encoder = Encoder((), (), True, lambda _: None)
@@ -123,6 +133,11 @@ class Judge:
         return Problem(obligation.sites[-1], finding, [], example, conditions, case)
 
 
+def _named_axes(obligation: Obligation) -> list[t.Term]:
+    """An annotation may leave out that an axis has some size. It does say that two axes need not be equal, or 1."""
+    return [leaf for leaf in leaves_of(obligation.condition) if Tag.NAMED in t.symbol_of(leaf).tags]
+
+
 def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if isinstance(value, tuple | list) else value
 
@@ -133,7 +148,8 @@ def _is_worth_judging(obligation: Obligation) -> bool:
     if isinstance(condition, bool):
         return not condition
     return condition.has_branch or any(
-        all(s.kind == "admitted" for s in t.inputs(part.symbols)) for part in t.conjuncts(condition)
+        all(s.kind == "admitted" or Tag.NAMED in s.tags for s in t.inputs(part.symbols))
+        for part in t.conjuncts(condition)
     )
 
 
@@ -148,7 +164,7 @@ def _unknowns(obligation: Obligation) -> str:
     used = [
         s for part in (obligation.condition, obligation.guard) for s in sorted(t.inputs(t.symbols(part)), key=t.by_age)
     ]
-    names = list(dict.fromkeys(symbol.name for symbol in used if symbol.kind == "unknown"))
+    names = list(dict.fromkeys(s.name for s in used if s.kind == "unknown" and s not in t.OUTSIDE))
     if not names:
         return "it fails only for inputs that may not occur"
     return "nothing is known about " + ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

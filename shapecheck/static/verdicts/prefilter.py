@@ -38,6 +38,8 @@ def _unknowns(term: Term) -> list[_Leaves]:
         is_known = (
             Tag.INDEX in symbol.tags
             or Tag.OPTIONS in symbol.tags
+            or Tag.NAMED in symbol.tags
+            or symbol.least is not None
             or not sources
             or any(s.kind == "admitted" for s in sources)
         )

@@ -49,6 +49,7 @@ class Results:
     called: set[Site] = field(default_factory=set)
     routes: dict[tuple[Site, str, str], Problem] = field(default_factory=dict)
     calls: set[Site] = field(default_factory=set)
+    without_contract: dict[Site, str] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
     files: int = 0
@@ -85,12 +86,15 @@ class Results:
         self.on_unknown_arguments |= other.on_unknown_arguments
         self.called |= other.called
         self.calls |= other.calls
+        self.without_contract |= other.without_contract
         self.errors += other.errors
         self.faults += other.faults
         self.files += other.files
 
     def settle(self) -> None:
         """A function that another file calls is judged by those calls, as far as they reach."""
+        judged_calls = {site[:4] for site in self.calls}
+        self.without_contract = {s: name for s, name in self.without_contract.items() if s[:4] not in judged_calls}
         for is_called in (False, True):
             judged = {site for site, _ in self.verdicts} if is_called else set()
             for function in [

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from shapecheck.static.interpreter.records import Cut, Obligation
+from shapecheck.static.interpreter.records import Obligation, Records
 from shapecheck.static.symbolic import rewriting
 from shapecheck.static.symbolic import terms as t
-from shapecheck.static.symbolic.solver import Model, Solver, Undecided, closure, leaves_of
+from shapecheck.static.symbolic.solver import Model, Solver, Undecided, closure, leaves_of, parts_of
 from shapecheck.static.symbolic.terms import Bool, Int, Symbol, Tag, Term
 from shapecheck.static.symbolic.values import Value
 from shapecheck.static.verdicts.prefilter import may_be_certain
@@ -64,6 +64,11 @@ def taking(term: Bool, choices: Iterable[Bool]) -> Bool:
     return t.memo(("taking", term, frozenset(taken)), lambda: rewriting.rewrite(term, change))
 
 
+def true_branches(goal: Bool, model: Model) -> list[Bool]:
+    conditions = [part.args[0] for part in parts_of([goal]) if part.op == "branch"]
+    return [condition if model.value(condition) else t.negate(condition) for condition in conditions]
+
+
 def _left_open(term: Bool, condition: Term) -> Bool:
     """A term in which the branches on one condition make no paths."""
 
@@ -107,13 +112,22 @@ def _is_mixed(condition: Bool, ours: set[Symbol]) -> bool:
     )
 
 
-def _surely(condition: Bool, ours: set[Symbol], wanted: bool = True) -> Bool:
-    """A condition that implies this one, whatever its mixed parts turn out to be."""
-    if not isinstance(condition, Term) or not _is_mixed(condition, ours):
+def _whatever(is_unsure: Callable[[Term, bool], bool], condition: Bool, wanted: bool = True) -> Bool:
+    """A condition that implies this one, whatever its unsure parts turn out to be."""
+    if not isinstance(condition, Term) or not is_unsure(condition, wanted):
         return condition
     if condition.op == "not":
-        return t.negate(_surely(condition.args[0], ours, not wanted))
-    return t.all_of(*[_surely(part, ours, wanted) for part in condition.args]) if condition.op == "and" else not wanted
+        return t.negate(_whatever(is_unsure, condition.args[0], not wanted))
+    parts = condition.args if condition.op == "and" else ()
+    return t.all_of(*[_whatever(is_unsure, part, wanted) for part in parts]) if parts else not wanted
+
+
+def _surely(condition: Bool, ours: set[Symbol]) -> Bool:
+    return _whatever(lambda part, _: _is_mixed(part, ours), condition)
+
+
+def _has_lost(condition: Term) -> bool:
+    return t.memo(("lost", condition), lambda: any(map(t.is_lost, t.inputs(condition.symbols))))
 
 
 def _is_setting(leaf: Term) -> bool:
@@ -121,9 +135,20 @@ def _is_setting(leaf: Term) -> bool:
 
 
 class Search:
-    def __init__(self, solver: Solver, obligation: Obligation, cuts: Sequence[Cut], extra: Sequence[Bool] = ()) -> None:
-        self.solver, self.obligation, self.cuts, self.extra = solver, obligation, cuts, extra
+    """`extra` conditions are taken for granted."""
+
+    def __init__(self, solver: Solver, obligation: Obligation, records: Records, extra: Sequence[Bool] = ()) -> None:
+        self.solver, self.obligation, self.extra = solver, obligation, extra
+        self.cuts, self._demanded = records.cuts, records.demanded
         self.goal = t.all_of(obligation.guard, t.negate(obligation.condition))
+
+    def _reached(self, choices: Sequence[Bool]) -> list[Bool]:
+        """That the path is taken, whatever values the checker has lost. Where it is demanded, a run fails anyway."""
+
+        def is_unsure(part: Term, wanted: bool) -> bool:
+            return _has_lost(part) and (part if wanted else t.negate(part)) not in self._demanded
+
+        return [_whatever(is_unsure, part) for part in (*self.obligation.path, *choices)]
 
     @functools.cached_property
     def _given(self) -> list[Bool]:
@@ -194,6 +219,10 @@ class Search:
     def _failure(self, goal: Bool) -> Failure | None:
         """Tries the paths through the goal's own branches, as far as they might make it certain."""
         pending: list[tuple[Bool, list[Bool]]] = [(goal, [])]
+        if isinstance(goal, Term) and goal.has_branch and t.is_known(goal):  # Then the solver can pick the path.
+            if (model := self.solver.example([goal, *self.context, *self._typical([goal])])) is None:
+                return None
+            pending.append((taking(goal, taken := true_branches(goal, model)), taken))
         path, paths = set(self.obligation.path), 0
         for _ in range(8 * MAX_PATHS):
             if not pending or paths >= MAX_PATHS:
@@ -237,7 +266,7 @@ class Search:
         """It fails on this path whatever the inputs."""
         # That code copes with an empty input does not say that it ever gets one.
         sizes = [leaf for leaf in leaves_of(goal, *choices) if {Tag.SIZE, Tag.NUMEL} & t.symbol_of(leaf).tags]
-        conditions = [goal, *self.everything, *choices, *(t.at_most(1, size) for size in sizes)]
+        conditions = [goal, *self.everything, *self._reached(choices), *(t.at_most(1, size) for size in sizes)]
         if self._is_certain(goal, choices) and self.solver.possible(conditions):
             return Failure(conditions, choices)
         return None
@@ -250,16 +279,17 @@ class Search:
         for cut in self.cuts:
             if not taken.issuperset(cut.path) or isinstance(cut.size, int) or cut.leaves - t.leaves(goal):
                 continue
-            longer = t.below(cut.bound, cut.size)
+            longer = t.all_of(t.below(cut.bound, cut.size), t.below(0, cut.bound))
             path = [_surely(part, ours) for part in (*self.obligation.path, *choices)]
-            conditions = [goal, longer, t.below(0, cut.bound), *self.everything, *choices, *path]
+            conditions = [goal, *self.everything, *self._reached([*choices, longer]), *path]
             if self._is_certain(goal, [*choices, longer]) and self.solver.possible(conditions):
                 return Failure(conditions, choices)
         return None
 
     def _among_admitted(self, goal: Bool, taken: list[Bool]) -> Failure | str | None:
         """It fails for some admitted inputs, whatever the unknown ones are."""
-        admitted = {symbol for symbol in t.inputs(t.symbols(goal)) if symbol.kind == "admitted"}
+        bounded = {leaf: least for leaf in leaves_of(goal) if (least := t.symbol_of(leaf).least) is not None}
+        admitted = t.admitted(t.symbols(goal, *bounded.values()))
         if not admitted or self.obligation.only_always:
             return None
         # A test of an unknown amount that the other side uses, as in `if extra: pad(extra)`, may be about our inputs.
@@ -271,14 +301,14 @@ class Search:
             and all(t.symbol_of(leaf).kind == "admitted" for leaf in t.leaves(c) & amounts_used)
         ]
         goal = taking(goal, choices)
-        ours = {symbol for symbol in t.inputs(t.symbols(goal)) if symbol.kind == "admitted"}
+        ours = t.admitted(t.symbols(goal, *bounded.values()))
         amounts = [symbol for symbol in ours if not symbol.is_bool]
         if not self.obligation.is_relation and amounts and all(Tag.SETTING in symbol.tags for symbol in amounts):
             return None  # Each setting is valid by itself.
         path = [rewriting.substitute(taking(part, choices), self._tied) for part in self.obligation.path]
-        path = [_surely(part, ours) for part in (*path, *choices)]
+        path = [*(_surely(part, ours) for part in (*path, *choices)), *self._reached(choices)]
         conditions = [goal, *self.context, *choices, *path]
-        conditions += self._typical(conditions)
+        conditions += [*self._typical(conditions), *[rewriting.substitute(goal, bounded)] * bool(bounded)]
 
         def holds_for(model: Model) -> bool:
             return self._is_certain(goal, [*choices, *model.pinned("admitted")])

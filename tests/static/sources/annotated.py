@@ -20,7 +20,7 @@ def attend(q: Heads, k: Float[Tensor, "Tk Hk D"], lens: list[int]) -> Heads:
     return (scores @ k.transpose(0, 1)).transpose(0, 1).to(q.dtype)
 
 
-@contract("lens[-1] <= T")
+@contract("0 <= lens[-1] <= T")
 def forgets_to_cut(q: Heads, lens: list[int]) -> Heads:
     attend(q, q[: lens[-1]], lens)
     return attend(q, q, lens)  # error: Tk == lens[-1]

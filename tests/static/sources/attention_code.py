@@ -59,7 +59,7 @@ def stage_whole(buffer: Int[Tensor, "N"], values: Int[Tensor, "T"]):
 
 @contract
 def stage_without_room(buffer: Int[Tensor, "N"], values: Int[Tensor, "T"]):
-    buffer[: len(values)] = values  # A slice is taken to be in bounds.
+    buffer[: len(values)] = values  # error: assignment-mismatch
 
 
 @contract

@@ -1,0 +1,51 @@
+"""Which class with contracts an unknown object has, as far as the annotations and assignments of a module say."""
+
+import ast
+from collections import defaultdict
+
+from shapecheck.static.interpreter.globals import Globals
+from shapecheck.static.source.index import Source
+from shapecheck.static.source.syntax import descendants, name_of, statements
+from shapecheck.static.symbolic.values import Opaque
+
+_NEUTRAL = frozenset({"", "Optional", "Union", "typing"})
+_LISTS = frozenset({"list", "List", "Sequence"})
+# The dotted name of a class, and whether it is that of a list's items.
+Stated = tuple[str, bool]
+
+
+def stated_by(globals: Globals, annotation: ast.expr, source: Source) -> Stated | None:
+    parts = [part for part in descendants(annotation) if isinstance(part, ast.Name | ast.Attribute)]
+    named = [part for part in parts if name_of(part) not in _NEUTRAL | _LISTS]
+    if not named or name_of(named[0]) not in globals.reach.kernels or len(named) != len(descendants(named[0])):
+        return None
+    dotted = getattr(globals.evaluate(named[0], source), "dotted", None) or ""
+    return (dotted, not _LISTS.isdisjoint(map(name_of, parts))) if globals.has_methods(dotted) else None
+
+
+def of_attribute(globals: Globals, name: str, source: Source) -> Stated | None:
+    """If all classes of the module that state something of an attribute with this name agree."""
+
+    def gather() -> dict[str, set[Stated | None]]:
+        found = defaultdict[str, set[Stated | None]](set)
+        has_classes = any(kernel[0].isupper() and kernel in source.text for kernel in globals.reach.names(source))
+        for node in statements(source.tree.body, True) if has_classes else ():
+            match node:
+                case ast.AnnAssign(target, annotation):
+                    found[name_of(target)].add(stated_by(globals, annotation, source))
+                case ast.Assign([ast.Attribute(attr=attribute)], ast.Call(func)):
+                    found[attribute].add(stated_by(globals, func, source))
+                case ast.Expr(ast.Call(ast.Attribute(ast.Attribute(attr=attribute), "append"), [ast.Call(func)])):
+                    found[attribute].add((stated := stated_by(globals, func, source)) and (stated[0], True))
+        return found
+
+    found = globals.once((source, "attributes"), gather).get(name, ())
+    return next(iter(found)) if len(found) == 1 else None
+
+
+def give(value: Opaque, stated: Stated | None) -> None:
+    if stated and stated[1]:
+        value.kind = "list"
+        value.item = Opaque(f"{value.name}[...]", value.sources, "other", instance_of=stated[0], is_shared=True)
+    elif stated:
+        value.instance_of = stated[0]
