@@ -213,7 +213,7 @@ class FileCheck:
     def _check_body(
         self, function: Function, declared: Declared, rank: int | None, by_default: bool, m: Interpreter
     ) -> None:
-        m.errors_only = by_default
+        m.errors_only, m.limit = by_default, m.limit if declared.is_contract else MODEL_BUDGET
         decorated.check_body(m, function, declared, self._arguments(m, function, by_default=by_default), rank)
 
     def _start_at_conventions(self) -> None:

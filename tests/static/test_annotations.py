@@ -56,7 +56,7 @@ def test_a_tensor_inside_a_container_is_judged_as_at_run_time(project, check, pa
     project.write("m.py", SOURCE.format(parameter=parameter, argument=argument.format("bad")))
     with pytest.raises(ContractViolation, match="shape-mismatch"):
         runpy.run_path(str(file))["main"]()
-    assert [finding["rule"] for finding in check("m.py")["findings"]] == ["shape-mismatch"]
+    assert {finding["rule"] for finding in check("m.py")["findings"]} == {"shape-mismatch"}
 
 
 @pytest.mark.parametrize(

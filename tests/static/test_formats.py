@@ -34,7 +34,7 @@ def test_text_spells_out_the_control_characters_of_a_name(project):
 def test_json(project, check):
     report = check(project.write("a.py", FAULTY))
     assert list(report) == ["findings", "summary"]
-    assert list(report["summary"]) == ["files", "call_sites", "proved", "violated", "undecided"]
+    assert list(report["summary"]) == ["files", "call_sites", "without_contract", "proved", "violated", "undecided"]
     [finding] = report["findings"]
     fixed = {"path", "line", "function", "rule", "level", "message", "parameters", "counterexample", "trace"}
     assert set(finding) == fixed | {"conditions"}
@@ -56,7 +56,7 @@ def test_the_undecided_are_listed_only_on_request(project, check):
     [entry] = [entry for entry in report["undecided"] if entry["rule"] == "T == n"]
     assert list(entry) == ["path", "line", "function", "rule", "reason"]
     assert entry["reason"].startswith("nothing is known about ")
-    for form, mark in [("text", "a.py:9: undecided[T == n]: "), ("github", "::notice "), ("sarif", '"open"')]:
+    for form, mark in [("text", "undecided: nothing is known about q\n  a.py:9: "), ("github", "::notice "), ("sarif", '"open"')]:
         assert mark in output(project, form, path, "--undecided")
         assert mark not in output(project, form, path)
 

@@ -24,6 +24,7 @@ def plain_step(is_decode: bool, given: Inputs) -> Mapping[str, Any]:
     """Without graphs, drafts or latent attention, `init_forward_metadata` has just seen this very batch."""
     requests = given.count("batch_size", low=1, typical=64)
     tokens = requests if is_decode else given.count("num_tokens", low=1, typical=2048, example=5, tokens=True)
+    given.at_most(requests, tokens)
     offsets = given.offsets("extend_start_loc", requests, tokens)
     lengths, new = given.lengths("seq_lens", offsets, typical=2048, block=1), given.differences(offsets)
     step = any_step(given, tokens)

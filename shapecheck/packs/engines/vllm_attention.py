@@ -7,7 +7,7 @@ from shapecheck.extend import Convention, Inputs
 
 # There, keys have rows of their own.
 CROSS_ATTENTION = ("ENCODER_DECODER", "CrossAttentionSpec")
-KERNEL_HOMES = """torch_npu.npu_ torch_npu._npu_ torch_npu.atb. vllm._custom_ops. vllm.vllm_flash_attn. flash_attn.
+KERNEL_HOMES = """torch_npu.npu_ torch_npu._npu_ torch_npu.atb. vllm._custom_ops. vllm.vllm_flash_attn.flash_attn_ flash_attn.
 flash_attn_interface. flash_mla. flashinfer. causal_conv1d. deep_gemm. aiter. xformers.ops."""
 
 

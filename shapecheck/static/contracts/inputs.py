@@ -139,7 +139,7 @@ class SymbolicInputs:
 
     def from_sibling(self, ending: str, member: str, *arguments: Value) -> Value:
         m, siblings = self.m, self._siblings(ending)
-        members = [m.globals.class_member(other, member) for other in siblings if other]
+        members = [m.globals.class_member(other, member) for other in siblings if other and other.node.name != ending]
         # Code that a subclass inherits may serve its base's sibling only, so the two must agree.
         sibling, found = next(filter(None, siblings), None), members[0] if members else ABSENT
         if any(other is not found and other is not ABSENT for other in members):

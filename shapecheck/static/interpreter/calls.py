@@ -303,7 +303,7 @@ def run(
         pass
     finally:
         m.frames.pop()
-    return m.join(frame.start, frame.returns)
+    return m.join(frame.start, frame.returns, others_raise=True)
 
 
 def leave(m: Interpreter, node: ast.AST, value: Value) -> None:

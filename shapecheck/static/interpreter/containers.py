@@ -246,7 +246,8 @@ def iterated(m: Interpreter, value: Value) -> Value:
         if method := m.special(option, "__iter__"):
             return iterated(m, m.call(method, [], {}))
         held = m.contents(option)
-        if isinstance(option, Box) and option.kind == "set" and m.in_contract is None and not t.same(m.length(held), 1):
+        is_single = isinstance(held, tuple) and len(held) <= 1
+        if isinstance(option, Box) and option.kind == "set" and m.in_contract is None and not is_single:
             return m.opaque(held, kind="list")
         return held
 

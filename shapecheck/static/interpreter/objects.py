@@ -235,6 +235,8 @@ def construct(m: Interpreter, cls: Class, args: list[Value], kwargs: dict[str, V
     if isinstance(init, Function) and (fields is None or init.owner is cls):
         m.call(init, [instance, *args], kwargs)
         return instance
+    if init is ABSENT and fields is None and not foreign:
+        return instance
     if fields is None or len(args) > len(fields) or (args and foreign - {"NamedTuple"}):
         raise Unmodelled
     given = dict(zip(fields, args, strict=False)) | kwargs

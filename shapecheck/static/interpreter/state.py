@@ -12,6 +12,8 @@ from shapecheck.static.symbolic.definitions import Function, Scope
 from shapecheck.static.symbolic.terms import Bool, Int, Term
 from shapecheck.static.symbolic.values import ABSENT, Box, Choice, Merged, Value, merge, one_of_many
 
+MAX_LEAVES = 32
+
 Key = tuple[object, str]
 # A condition, after the path on which it is assumed.
 Assumption = tuple[tuple[Term, ...], Bool]
@@ -207,7 +209,7 @@ class State:
         writes = {key: self.memory[key] for key, _ in self.trail[mark.trail :]}
         return Exit(self.path[len(mark.path) :], writes, value)
 
-    def join(self, mark: Mark, exits: list[Exit]) -> Value:
+    def join(self, mark: Mark, exits: list[Exit], others_raise: bool = False) -> Value:
         """Go on from `mark` along any of the exits, which exclude each other."""
         self.rewind(mark)
         if not exits:
@@ -218,7 +220,7 @@ class State:
             own = [condition for condition in other.conditions if condition not in shared]
             # After a plain fork, the first condition alone tells the two sides apart.
             is_fork = len(exits) == 2 and own and t.negate(own[0]) in last.conditions
-            selector = t.all_of(*(own[:1] if is_fork else own))
+            selector = _within_bounds(t.all_of(*(own[:1] if is_fork else own)))
             if not own:
                 selector = t.flag("which way a function or a loop is left")
             for key in {**writes, **other.writes}:
@@ -229,7 +231,7 @@ class State:
             shared = [condition for condition in shared if condition in other.conditions]
         for key, written in writes.items():
             self.put(key, written)
-        self.enter(either([exit.conditions for exit in exits]))
+        (self.demand if others_raise else self.enter)(_within_bounds(either([exit.conditions for exit in exits])))
         return value
 
     def _merged(self, key: Key, selector: Bool, yes: Value, no: Value) -> Value:
@@ -243,7 +245,7 @@ class State:
     def split(self, condition: Bool, yes: Callable[[], Merged], no: Callable[[], Merged]) -> Merged:
         if (truth := self.decide(condition)) is not None:
             return yes() if truth else no()
-        mark, exits = self.mark(), []
+        mark, exits, jumps_before = self.mark(), [], self.jumps
         self.steps += 4
         for side, run in ((condition, yes), (t.negate(condition), no)):
             jumps = self.jumps
@@ -255,7 +257,7 @@ class State:
                 if self.jumps == jumps and not self.catching and isinstance(other := t.negate(side), Term):
                     self.demanded.update(t.conjuncts(other))
             self.rewind(mark)
-        return cast(Merged, cast(object, self.join(mark, exits)))
+        return cast(Merged, cast(object, self.join(mark, exits, self.jumps == jumps_before)))
 
     def _take_apart(self, choice: Choice, yes: Callable[[], Merged], no: Callable[[], Merged]) -> Merged:
         """A branch of the checked code stays one inside a contract, and no other choice becomes one."""
@@ -312,6 +314,17 @@ class State:
         finally:
             self.rewind(mark)
             del self.assumed[assumed:]
+
+
+def _within_bounds(condition: Bool) -> Bool:
+    """Conditions grow at each join. A part that has grown too large is lost."""
+    if not isinstance(condition, Term) or len(condition.leaves) <= MAX_LEAVES:
+        return condition
+
+    def lost(part: Term) -> Term:
+        return t.memo(("too large", part), lambda: t.flag("the way here", sources=t.admitted(part.symbols)))
+
+    return t.all_of(*[part if len(part.leaves) <= MAX_LEAVES else lost(part) for part in t.conjuncts(condition)])
 
 
 def either(paths: list[tuple[Term, ...]]) -> Bool:

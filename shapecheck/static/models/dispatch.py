@@ -29,8 +29,8 @@ def call_function(m: Interpreter, dotted: str, args: list[Value], kwargs: dict[s
     if home not in _HOMES or (_HOMES[home], name) not in METHODS or not args:
         raise Unmodelled
     library = _HOMES[home]
-    first = m.each(args[0], lambda value: creation.as_array(m, value, library))
-    return apply(m, METHODS[library, name], [first, *args[1:]], kwargs)
+    model = METHODS[library, name]
+    return m.each(args[0], lambda first: apply(m, model, [creation.as_array(m, first, library), *args[1:]], kwargs))
 
 
 def modelled(m: Interpreter, owner: str, name: str) -> str | None:

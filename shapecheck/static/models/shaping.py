@@ -80,6 +80,11 @@ def view(m: Interpreter, x: Tensor, *sizes: Value) -> Tensor:
     return _new_shape(m, x, sizes, is_view=True)
 
 
+@operation("as_strided")
+def as_strided(m: Interpreter, x: Tensor, size: Value, stride: Value, storage_offset: Value = None) -> Tensor:
+    return g.restrided(x, creation.sizes_from(m, (size,)), None)
+
+
 @operation("reshape", "torch numpy")
 def reshape(m: Interpreter, x: Tensor, *sizes: Value, shape: Value = None) -> Tensor:
     return _new_shape(m, x, sizes or (shape,), is_view=False)

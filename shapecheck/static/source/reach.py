@@ -2,6 +2,7 @@
 
 import ast
 import re
+import string
 from collections.abc import Iterable
 from typing import Any
 
@@ -23,6 +24,7 @@ ALLOCATORS = frozenset(
 _SIZING = ALLOCATORS | {"arange", "eye", "randint", "tensor", "view", "reshape", "expand", "log2", "log"}
 _DECLARING = frozenset({"shapecheck", "jaxtyping"})
 _CALLED = frozenset({"__init__", "__call__", "forward"})
+_NOT_IN_NAMES = str.maketrans(dict.fromkeys(string.punctuation.replace("_", ""), " "))
 _HOOK = re.compile(r"install_import_hook\(\s*(?:modules\s*=\s*)?([\[(][^\])]*|[^,)]*)")
 # Matched backwards from a name: the dotted names before it.
 _DOTTED_START = re.compile(r"^(?:\)\(repus|[\w.])*")
@@ -34,7 +36,7 @@ class Reach:
     def __init__(self, index: Index, kernels: Iterable[str], has_budget: bool, hooks: Iterable[str] = ()) -> None:
         self.hooks = list(hooks)
         self.index, self.kernels, self.has_budget = index, frozenset(kernels), has_budget
-        self._pattern = re.compile("|".join(map(re.escape, sorted({*self.kernels, *_DECLARING}))))
+        self._sought = self.kernels | _DECLARING
         self.kernel_homes = tuple(name for each in CONVENTIONS for name in each.kernel_homes)
         self.token_fields = {name for each in CONVENTIONS for name in each.token_fields}
         self.capture_calls = {name: starts for each in CONVENTIONS for name, starts in each.capture_calls.items()}
@@ -45,7 +47,7 @@ class Reach:
     def weight(self, source: Source) -> int:
         """A guess at the work of checking a file, in bytes of plain source."""
         try:
-            return len(source.text) * (2 + min(len(self._pattern.findall(source.text)), 20)) // 2
+            return len(source.text) * (2 + min(4 * len(self._mentioned(source)), 20)) // 2
         except SourceError:
             return 0
 
@@ -112,12 +114,17 @@ class Reach:
     def _declares(self, source: Source) -> bool:
         return bool(self._own_names(source)) and any(word in source.text for word in _DECLARING)
 
+    def _mentioned(self, source: Source) -> frozenset[str]:
+        if "mentioned" not in vars(source):
+            vars(source)["mentioned"] = self._sought.intersection(source.text.translate(_NOT_IN_NAMES).split())
+        found: frozenset[str] = vars(source)["mentioned"]
+        return found
+
     def _own_names(self, source: Source) -> frozenset[str]:
         if source not in self._own:
             try:
-                found = set(self._pattern.findall(source.text))
+                found = self._mentioned(source)
                 found = found - _DECLARING | (_decorated(source) if found & _DECLARING else set())
-                found |= {kernel for kernel in self.kernels if kernel in source.text} if found else set()
                 self._own[source] = _closed(source, found) if found else frozenset()
             except SourceError:
                 self._own[source] = frozenset()

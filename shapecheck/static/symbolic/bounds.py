@@ -24,9 +24,13 @@ def _core(term: Term) -> tuple[int, int, Term]:
     return t.memo(("core", term), make)
 
 
-def limits_in(condition: Bool) -> Iterator[tuple[Term, Interval]]:
+def limits_in(condition: Bool) -> list[tuple[Term, Interval]]:
     """The cores that a condition confines."""
-    for part in t.conjuncts(condition) if isinstance(condition, Term) else ():
+    return t.memo(("limits", condition), lambda: list(_limits_in(condition))) if isinstance(condition, Term) else []
+
+
+def _limits_in(condition: Term) -> Iterator[tuple[Term, Interval]]:
+    for part in t.conjuncts(condition):
         atom = part.args[0] if part.op == "not" else part
         if atom.op == "nonpositive" or part.op == "zero":
             offset, scale, core = _core(atom.args[0])
@@ -76,7 +80,8 @@ class Bounds:
             own = self._by_parts(core, depth + 1) if depth < _MAX_DEPTH else ANY
             low, high = both(both(own, _by_facts(core)), self.known.get((core,), ANY))
             self._found[core] = (low, high) if high > -(2**63) and low < 2**63 else ANY
-        return _plus((offset, offset), _times((scale, scale), self._found[core])) if abs(offset) < 2**63 else ANY
+        low, high = self._found[core] if scale > 0 else self._found[core][::-1]
+        return (offset + scale * low, offset + scale * high) if abs(offset) < 2**63 else ANY
 
     def _by_parts(self, term: Term, depth: int) -> Interval:
         op, args = term.op, term.args

@@ -60,12 +60,7 @@ def at_index(term: T, index: Int) -> T:
 
 def without_branches(condition: Bool) -> Bool:
     """The same condition in plain logic, where that lets simple reasoning see through it."""
-
-    def change(part: Term, again: Again) -> Int | None:
-        if not part.is_bool or not part.has_branch or part.op not in ("branch", "and", "not"):
-            return part
-        return t.pick(*map(again, part.args)) if part.op == "branch" else None
-
-    if type(condition) is not Term or not condition.has_branch:
+    if type(condition) is not Term or not condition.has_branch or condition.op not in ("branch", "and", "not"):
         return condition
-    return t.memo(("plain", condition), lambda: rewrite(condition, change))
+    rebuild = _REBUILD["ite" if condition.op == "branch" else condition.op]
+    return t.memo(("plain", condition), lambda: cast(Bool, rebuild(*map(without_branches, condition.args))))

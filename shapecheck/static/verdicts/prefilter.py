@@ -17,7 +17,7 @@ def _atoms(condition: Bool) -> list[Term]:
         return []
     if condition.op not in ("and", "not"):
         return [condition]
-    return t.memo(("atoms", condition), lambda: [atom for part in condition.args for atom in _atoms(part)])
+    return t.memo(("atoms", condition), lambda: [*{atom: None for part in condition.args for atom in _atoms(part)}])
 
 
 def unknowns(term: Value) -> list[_Leaves]:

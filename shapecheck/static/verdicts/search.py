@@ -112,14 +112,18 @@ def _is_mixed(condition: Bool, ours: set[Symbol]) -> bool:
     )
 
 
-def _whatever(is_unsure: Callable[[Term, bool], bool], condition: Bool, wanted: bool = True) -> Bool:
+def _whatever(is_unsure: Callable[[Term, bool], bool], condition: Bool) -> Bool:
     """A condition that implies this one, whatever its unsure parts turn out to be."""
-    if not isinstance(condition, Term) or not is_unsure(condition, wanted):
-        return condition
-    if condition.op == "not":
-        return t.negate(_whatever(is_unsure, condition.args[0], not wanted))
-    parts = condition.args if condition.op == "and" else ()
-    return t.all_of(*[_whatever(is_unsure, part, wanted) for part in parts]) if parts else not wanted
+
+    @functools.cache
+    def surely(part: Bool, wanted: bool) -> Bool:
+        if not isinstance(part, Term) or not is_unsure(part, wanted):
+            return part
+        if part.op == "not":
+            return t.negate(surely(part.args[0], not wanted))
+        return t.all_of(*[surely(each, wanted) for each in part.args]) if part.op == "and" else not wanted
+
+    return surely(condition, True)
 
 
 def _surely(condition: Bool, ours: set[Symbol]) -> Bool:

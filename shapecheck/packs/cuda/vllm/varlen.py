@@ -123,9 +123,12 @@ def flash_attn_varlen_func(
     gather_kv_indices: Array | None = None,
     gather_kv_valid_length: Array | None = None,
 ) -> Any:
-    require(fa_version in (2, 3, 4), flash.UNSUPPORTED, stop=True)
     tokens, heads, width = q.shape
     batch = len(cu_seqlens_q) - 1
+    # Every version asks this, so it is decided where the source does not show which one runs.
+    require(out is None or out.shape[:1] == (tokens,), flash.OUTPUT, stop=True)
+    require(block_table is None or block_table.shape[0] == batch, flash.TABLE_ROWS, stop=True)
+    require(fa_version in (2, 3, 4), flash.UNSUPPORTED, stop=True)
     if fa_version == 4:
         require(seqused_k is not None or (cu_seqlens_k is not None and block_table is None), KEY_LENGTHS, stop=True)
         require(window_size is None or len(window_size) == 2, flash.WINDOW, stop=True)
