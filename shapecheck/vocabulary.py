@@ -1,6 +1,6 @@
 """The helpers that contracts are written with, on real, described and symbolic values.
 
-`distinct` and `remembered` have no symbolic meaning, so rules that need them are undecided in source.
+`distinct` has no symbolic meaning, so rules that need it are undecided in source.
 
 >>> @contract_for("acme.fill")
 ... def fill(x: Float[Array, "rows width"]):
@@ -103,6 +103,8 @@ def contiguous(array: Any) -> bool | Broken:
     is_torchs = hasattr(array, "is_contiguous")
     if array.is_contiguous() if is_torchs else array.flags.c_contiguous:
         return True
+    if not getattr(type(array), "has_known_strides", True):
+        return Broken(f"{{0}} has shape {list(array.shape)} and is not contiguous")
     strides = array.stride() if is_torchs else (step // array.itemsize for step in array.strides)
     return Broken(f"{{0}} has shape {list(array.shape)} and strides {list(strides)}")
 

@@ -53,9 +53,8 @@ def test_one_length_for_a_vast_batch_is_not_spelt_out(project):
         ("pyproject.toml", "a." * 100_000 + "a = 1", "more than 100 parts"),
         ("pyproject.toml", "a = " + "[" * 100_000, "pyproject.toml: cannot be read"),
         ("accepted.json", None, "limit of 16 MiB"),
-        (".gitignore", None, "limit of 1 MiB"),
     ],
-    ids=["large settings", "long key", "deep settings", "large baseline", "large ignore file"],
+    ids=["large settings", "long key", "deep settings", "large baseline"],
 )
 def test_the_files_that_check_reads(project, name, text, said):
     project.write("model.py", "")

@@ -52,7 +52,7 @@ USES = {
     "device/placement.py": ["torch.utils._device:_device_constructors", "torch:ops.aten.add._qualified_op_name"],
     "device/process.py": ["torch.utils._triton:has_triton_package"],
     "device/state.py": ["torch:_C.DisableTorchFunction"],
-    "sweep/observing.py": ["torch._dynamo.exc:Unsupported"],
+    "sweep/observing.py": ["torch._dynamo:exc"],
     "sweep/scenarios.py": ["_pytest.mark.expression:Expression"],
     "packs/ascend/collective/ranks.py": ["torch.distributed.distributed_c10d:_resolve_process_group"],
     "packs/ascend/package.py": ["torch:_C._dispatch_has_kernel_for_dispatch_key"],

@@ -5,17 +5,16 @@ from unittest.mock import MagicMock
 
 import pytest
 import torch
+import vllm_ascend.ops  # noqa: F401  Its modules import each other, and only this order works.
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import override_forward_context
 from vllm_ascend.attention import attention_v1 as ascend
-from vllm_ascend.attention.attention_mask import AttentionMaskBuilder
 from vllm_ascend.attention.utils import AscendCommonAttentionMetadata
 
 from shapecheck.testing import BATCHES
 
 STATES = {"prefill": "PrefillNoCache", "decode": "DecodeOnly", "speculative": "SpecDecoding"}
 DEVICE = torch.device("npu")
-MASK = AttentionMaskBuilder(DEVICE).get_splitfuse_attn_mask()
 
 
 @pytest.fixture
@@ -31,11 +30,9 @@ def config():
 def test_forward(config, batch):
     x = batch.inputs()
     state = ascend.AscendAttentionState[STATES.get(batch.kind, "ChunkedPrefill")]
-    common = x.common_attn_metadata(
-        AscendCommonAttentionMetadata, attn_state=state, attn_mask=MASK, slot_mapping=x.slot_mapping.int()
-    )
+    common = x.common_attn_metadata(AscendCommonAttentionMetadata, attn_state=state, slot_mapping=x.slot_mapping.int())
     metadata = ascend.AscendAttentionMetadataBuilder(None, ["layer"], config, DEVICE).build(0, common)
     sizes = batch.num_heads, batch.head_size, batch.scale, batch.num_kv_heads
     impl = ascend.AscendAttentionBackendImpl(*sizes, None, batch.window, "auto", None, "decoder", None)
     layer = SimpleNamespace(_k_scale_float=1.0, _v_scale_float=1.0)
-    x.check(impl.forward(layer, x.query, x.key, x.value, x.kv_cache, metadata, x.output))
+    x.check(impl.forward(layer, x.query, x.key, x.value, tuple(x.kv_cache), metadata, x.output))

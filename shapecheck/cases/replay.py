@@ -110,7 +110,7 @@ def _judge_kernel(
     contracts = registry.contracts_for(judgement.op)
     if not contracts:
         hint = suggestion(judgement.op, [*registry.names(), *registry.decorated], 0.9)
-        advice = hint or "; if it is your own, name its module in the `contracts` setting"
+        advice = hint or "; if it is your own, name its module with --contracts, or in the `contracts` setting"
         advice = f"; the pack {min(loading.broken)!r} is broken" if loading.broken and not hint else advice
         raise CaseError(f"{where}.op: no contract is known for {judgement.op!r}{advice}")
     kind, _, method = registry.canonical(judgement.op).rpartition(".")

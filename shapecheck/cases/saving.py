@@ -1,12 +1,9 @@
 """Saves a violation as a case file."""
 
-import contextlib
 import hashlib
 import json
 import os
 import re
-import sys
-import time
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,7 +16,7 @@ from shapecheck.core.base.errors import ContractError
 from shapecheck.core.base.findings import Finding
 from shapecheck.core.base.judgement import NO_ACCELERATOR, WAIVED, Judgement
 from shapecheck.core.base.versions import installed
-from shapecheck.core.base.writing import DRAFT, write_whole
+from shapecheck.core.base.writing import turn_at, write_whole
 from shapecheck.core.contracts import registry
 from shapecheck.core.values.described import Call, is_tensor
 from shapecheck.core.values.method_calls import calls_on
@@ -27,7 +24,6 @@ from shapecheck.core.values.plans import origin_of
 
 MAX_PER_RULE = 20
 MAX_CASES = 500
-_LOCK_TRIES = 1000
 _PLACEMENT = frozenset({"device", "is_cpu", "is_cuda", "is_npu", "get_device"})
 
 _full: set[tuple[Path, str]] = set()
@@ -43,7 +39,7 @@ def save(judgement: Judgement, folder: Path, capturing: bool, attributes: Collec
         return path
     folder.mkdir(parents=True, exist_ok=True)
     case = case_of(judgement, calls)
-    with _turn_at(folder):
+    with turn_at(folder):
         names = [name for name in os.listdir(folder) if re.search(r"--[0-9a-f]{12}\.json$", name)]
         if path.name in names:
             return path
@@ -87,43 +83,17 @@ def _lost_on_replay(case: dict[str, Any]) -> str | None:
     return "The call broke a rule that a replay cannot judge: " + "; ".join(causes)
 
 
+def _digest(contents: Any) -> str:
+    return hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()
+
+
 def _stem(op: str, rule: str) -> str:
-    return f"{_slug(op.rpartition('.')[2])}--{_slug(rule)}--"
+    """The digest tells apart functions and rules whose short forms are alike."""
+    return f"{_slug(op.rpartition('.')[2])}--{_slug(rule)}--{_digest([op, rule])[:4]}"
 
 
 def file_name(op: str, rule: str, contents: Any) -> str:
-    return f"{_stem(op, rule)}{hashlib.sha256(json.dumps(contents, sort_keys=True).encode()).hexdigest()[:12]}.json"
-
-
-@contextlib.contextmanager
-def _turn_at(folder: Path) -> Iterator[None]:
-    """Writers take turns, so that the limits hold. A killed one loses the lock, and its draft is cleared here.
-
-    Where the folder cannot be locked, or another writer is stuck, the case is written anyway.
-    """
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        for _ in range(_LOCK_TRIES):
-            try:
-                fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                for name in filter(DRAFT.fullmatch, os.listdir(folder)):
-                    (folder / name).unlink()
-            except BlockingIOError:
-                time.sleep(0.005)
-                continue
-            except OSError:
-                pass
-            break
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # A child forked meanwhile shares the lock, so closing is not enough.
-            fcntl.flock(handle, fcntl.LOCK_UN)
-        os.close(handle)
+    return f"{_stem(op, rule)}{_digest(contents)[:8]}.json"
 
 
 def case_data(

@@ -46,6 +46,7 @@ class Checker:
         self.is_operator = short_name.startswith("__") and short_name.endswith("__")
         # As under `@contextmanager`, the return annotation is then that of the function underneath.
         self.hides_kind = _runs_later(inspect.unwrap(function)) and not _runs_later(function)
+        self.faces = [subject]
         self.warned: Warned = {}
         self.checked: Callable[..., Any] | None = None
         self.construction_budget: int | None = None
@@ -68,7 +69,7 @@ class Checker:
                 except ContractError as error:
                     where = functions.where_defined(self.subject)
                     raise type(error)(f"{where}: the contract of {self.name}: {error}") from None
-                self._frames = []
+                self.declaration.faces, self._frames = self.faces, []
             return self.declaration
 
     def resolve(self, last_chance: bool = True) -> Callable[..., Any]:

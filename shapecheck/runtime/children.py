@@ -62,7 +62,7 @@ def join(folder: str, settings_file: str | None) -> None:
             shown[place] = "\n".join(filter(None, (str(finding), note)))
         shared.add(("finding", (finding.level, place, shown[place]) if place in shown else (finding.level, (), "")), 1)
 
-    counts.divert(shared)
+    counts.share(shared)
     enforce.listeners.append(record)
     guards.guard_until_exit()
     calm_pytest()

@@ -60,14 +60,16 @@ def _look_at_sizes(context: Any) -> None:
 def _judge(context: Any) -> None:
     tracer = _tracer(context)
     kernel = tracer.symbolic_locals["kernel"].realize().value
-    before = counts.snapshot()
-    try:
-        kernel.safely(_judge_examples, kernel, tracer)
-    except MEANT as error:
-        _answers.append(str(error))
-        if not tracer.output.root_tx.one_graph:  # The eager call that follows is the one to count.
-            counts.take_back(counts.snapshot() - before)
-            kernel.warned.clear()
+    with counts.discarded() as counted:
+        try:
+            kernel.safely(_judge_examples, kernel, tracer)
+        except MEANT as error:
+            _answers.append(str(error))
+            if not tracer.output.root_tx.one_graph:  # The eager call that follows is the one to count.
+                counted.clear()
+                kernel.warned.clear()
+    for entry, step in counted.items():
+        counts.add(entry, step)
 
 
 def _judge_examples(kernel: Any, tracer: Any) -> None:

@@ -107,6 +107,7 @@ def _apply(subject: Any, rules: Sequence[str], ensures: Any, memory_budget: str 
         wrapper = _delayed(checker)
     if isinstance(subject, type):
         return _check_construction(subject, wrapper, checker)
+    checker.faces.append(wrapper)
     schemas.make_readable(wrapper, checker.signature, checker.scope)
     return _with_face_of(subject, wrapper)
 
@@ -191,34 +192,38 @@ def _delayed(checker: Checker) -> Callable[..., Any]:
         checker.resolve()
         return True
 
-    call = "await " * inspect.iscoroutinefunction(checker.function) + "_sc_checker.checked(*args, **kwargs)"
+    parameters = handed_on = "*args, **kwargs"
+    if not checker.forwards:
+        parameters, handed_on = functions.parameter_list(checker.signature), functions.argument_list(checker.signature)
+    call = "await " * inspect.iscoroutinefunction(checker.function) + f"_sc_checker.checked({handed_on})"
     lines = [
-        f"{functions.def_keyword(checker.function)} {checker.short_name}(*args, **kwargs):",
+        f"{functions.def_keyword(checker.function)} {checker.short_name}({parameters}):",
         "    if _sc_tracing() or _sc_checker.checked is None: _sc_resolve()",
         *(f"    {line}" for line in functions.hand_back(checker.function, call)),
     ]
     given = {"_sc_checker": checker, "_sc_resolve": resolve, "_sc_tracing": tracing.tracing_test()}
-    return functions.generate_wrapper(checker.name, lines, given)
+    wrapper = functions.generate_wrapper(checker.name, lines, given)
+    if not checker.forwards:
+        functions.set_defaults(wrapper, checker.signature)
+    return wrapper
 
 
 def _check_construction(kind: type, check: Callable[..., Any], checker: Checker) -> type:
     original = kind.__init__  # type: ignore[misc]
     signature, init_only = functions.signature_of(original), _init_only(kind)
+    first = next(iter(signature.parameters.values()))
+    own = first.name + "[0]" * (first.kind is first.VAR_POSITIONAL)
     fields = "".join(
-        f", {n}=self.{n}" + f" if _sc_hasattr(self, {n!r}) else _sc_unset()" * (n not in signature.parameters)
+        f", {n}={n}"
+        if n in init_only
+        else f", {n}={own}.{n}" + f" if _sc_hasattr({own}, {n!r}) else _sc_unset()" * (n not in signature.parameters)
         for n in list(checker.signature.parameters)[1:]
-        if n not in init_only
     )
     given: dict[str, Any] = {"_sc_check": check, "_sc_hasattr": hasattr, "_sc_unset": _unset}
-    if init_only:
-        header, items = functions.parameter_list(signature), ", ".join(f"{n!r}: {n}" for n in init_only)
-        given["_sc_pick"] = functions.generate_wrapper("bind", [f"def pick({header}): return {{{items}}}"], {})
-        functions.set_defaults(given["_sc_pick"], signature)
-        fields += ", **_sc_pick(self, *args, **kwargs)"
     lines = [
-        "def __init__(self, /, *args, **kwargs):",
-        "    _sc_init(self, *args, **kwargs)",
-        f"    _sc_check(self{fields})",
+        f"def __init__({functions.parameter_list(signature)}):",
+        f"    _sc_init({functions.argument_list(signature)})",
+        f"    _sc_check({own}{fields})",
     ]
     init = original
     if checker.construction_budget:
@@ -226,5 +231,6 @@ def _check_construction(kind: type, check: Callable[..., Any], checker: Checker)
         bare = bare.replace(parameters=[p.replace(annotation=functions.MISSING) for p in bare.parameters.values()])
         init = Checker(checker.name, original, original, bare, (), (), checker.construction_budget).resolve()
     wrapper = functions.generate_wrapper(checker.name, lines, {**given, "_sc_init": init})
+    functions.set_defaults(wrapper, signature)
     kind.__init__ = functools.update_wrapper(wrapper, original)  # type: ignore[misc]
     return kind

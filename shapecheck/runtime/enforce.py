@@ -1,8 +1,11 @@
 """Acts on the findings of a live call: saves the case, then raises or warns."""
 
+import os
 import shlex
+import sys
 import warnings
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 from shapecheck.core.base.errors import ContractViolation, ContractWarning
 from shapecheck.core.base.findings import Finding
@@ -66,6 +69,8 @@ def _save(judgement: Judgement, attributes: Collection[str], can_replay: bool) -
         return None
     if not can_replay:
         return "  note: no case was saved, since a replay does not run the kernel"
+    if "<" in judgement.op:
+        return "  note: no case was saved, since a replay cannot reach what is defined inside a function"
     from shapecheck.cases.saving import save
 
     try:
@@ -74,14 +79,27 @@ def _save(judgement: Judgement, attributes: Collection[str], can_replay: bool) -
         return f"  note: the case could not be saved in {folder}: {error}"
     if path is None:
         return f"  note: the case was not saved, as {folder} has reached its limit"
-    return f"  saved: shapecheck replay {shlex.quote(short_path(str(path)))}{_needed_for_replay(judgement)}"
+    if "__main__" in (modules := _modules_for_replay(judgement)):
+        return (
+            f"  saved: {short_path(str(path))}\n  note: to replay it, move the contract from the script into a module"
+        )
+    options = [word for module in modules for word in ("--contracts", module)]
+    roots = os.pathsep.join(dict.fromkeys(filter(None, map(_import_root, modules))))
+    command = shlex.join(["shapecheck", "replay", *options, short_path(str(path))])
+    return "  saved: " + f"PYTHONPATH={shlex.quote(roots)} " * bool(roots) + command
 
 
-def _needed_for_replay(judgement: Judgement) -> str:
-    """Replay imports only the modules that the `contracts` setting names."""
-    contracts, named = registry.contracts_for(judgement.op), judgement.settings.contracts
-    owners = [contract.module for contract in contracts if not contract.pack]
-    owners = owners if contracts else [judgement.op]
-    if not owners or any(f"{owner}.".startswith(f"{name}.") for owner in owners for name in named):
-        return ""
-    return "\n  note: to replay it, name the module that has the contract in the `contracts` setting"
+def _modules_for_replay(judgement: Judgement) -> list[str]:
+    """Those with the call's contracts that are neither packs nor in the `contracts` setting."""
+    contracts, parts = registry.contracts_for(judgement.op), judgement.op.split(".")
+    prefixes = [name for cut in range(1, len(parts)) if (name := ".".join(parts[:cut])) in sys.modules]
+    owners = [contract.module for contract in contracts if not contract.pack] if contracts else prefixes[-1:]
+    return [owner for owner in dict.fromkeys(owners) if owner not in judgement.settings.contracts]
+
+
+def _import_root(module: str) -> str | None:
+    """The folder that a module was imported from, unless a replay looks there anyway."""
+    if not (file := getattr(sys.modules.get(module), "__file__", None)):
+        return None
+    root = Path(file).parents[module.count(".") + (Path(file).stem == "__init__")]
+    return None if root.name == "site-packages" or root in (Path.cwd(), Path.cwd() / "src") else short_path(str(root))

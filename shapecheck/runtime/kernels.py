@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -23,15 +23,25 @@ __tracebackhide__ = True
 class _Running(threading.local):
     """`call` is the innermost guarded call that this thread is in, and `uncovered` names any other operator's."""
 
-    call: tuple[str, tuple[Any, ...], dict[str, Any]] | None = None
+    call: "tuple[Kernel, tuple[Any, ...], dict[str, Any]] | None" = None
     uncovered: str | None = None
 
-    def has_checked(self, names: Collection[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether a wrapper with the same contract, or a torch mode, hands on the tensors that it was checked with."""
-        if self.call is None or self.call[0] not in names:
+    def has_checked(self, kernel: "Kernel", args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether a torch mode hands on the very call, or a wrapper with the same contract the same tensors."""
+        if self.call is None or self.call[0].name not in kernel.names:
             return False
+        if self.call[0] is kernel:
+            before, now = kernel.named(*self.call[1:]), kernel.named(args, kwargs)
+            return all(_is_same(before.get(name, value), value) for name, value in now.items())
         checked = {id(value) for value in (*self.call[1], *self.call[2].values())}
         return all(id(value) in checked for value in (*args, *kwargs.values()) if is_tensor(value))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """The dispatcher makes new lists and numbers."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_is_same, a, b))
+    return a is b or (isinstance(a, int | float | str) and isinstance(b, int | float | str) and a == b)
 
 
 running = _Running()
@@ -56,6 +66,9 @@ class Kernel:
             self.names.append(name)
         self._classes.setdefault(name, set()).add(heir)
         self._is_inherited |= heir is not object
+
+    def named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return {**self.signature.defaults, **dict(zip(self.signature.positional, args, strict=False)), **kwargs}
 
     def _names_for(self, args: tuple[Any, ...]) -> list[str]:
         if not args or isinstance(args[0], Unknown):
@@ -105,7 +118,7 @@ class Kernel:
         """Make a call that has been checked."""
         asking = [self.safely(begin_call, each) for each in judgements]
         state = running.__dict__  # One look-up of the thread instead of three.
-        outer, state["call"] = state.get("call"), (self.name, args, kwargs)
+        outer, state["call"] = state.get("call"), (self, args, kwargs)
         try:
             result = function(*args, **kwargs)
         finally:

@@ -80,7 +80,7 @@ def check(function: Callable[..., Any], arguments: dict[str, Any], grid: Any) ->
     if kernel is None or settings.current().mode == "off":
         counts.calls[dotted_name(function)] += 1
         return None
-    if not running.has_checked(kernel.names, (), arguments):
+    if not running.has_checked(kernel, (), arguments):
         kernel.check((), _with_grid(kernel, arguments, grid), sys._getframe())
     return kernel.name
 

@@ -53,10 +53,9 @@ class _Route:
         function = MethodType(original, self.operator)
         if kernel is None:
             return self._uncovered(function, args, kwargs)
-        if (
-            running.has_checked(kernel.names, args, kwargs)
-            or kernel.safely(self._is_traced, kernel, args, kwargs) is not False
-        ):
+        if running.has_checked(kernel, args, kwargs):
+            return kernel.run([], function, args, kwargs)
+        if kernel.safely(self._is_traced, kernel, args, kwargs) is not False:
             return function(*args, **kwargs)
         return kernel.call(function, args, kwargs)
 

@@ -62,16 +62,18 @@ def _swap_code(function: FunctionType, hook: Hook) -> Undo:
     trampoline = functions.inner_code(functions.generate("guard", lines, {}).__code__)
 
     function.__globals__[key] = functools.partial(hook, original)
-    function.__wrapped__ = original  # type: ignore[attr-defined]
+    # `getfullargspec` does not follow `__wrapped__`.
+    added = {} if wrapped or "__signature__" in vars(function) else {"__signature__": functions.signature_of(original)}
+    vars(function).update(added, __wrapped__=original)
     _set_code(function, trampoline.replace(co_name=code.co_name, co_qualname=code.co_qualname))
 
     def undo() -> None:
         _set_code(function, code)
         # A generator that has not started, or another thread, may still be on its way to this name.
         function.__globals__[key] = lambda args, kwargs: original(*args, **kwargs)
-        if wrapped is None:
-            vars(function).pop("__wrapped__", None)
-        else:
+        for name in ("__wrapped__", *added):
+            vars(function).pop(name, None)
+        if wrapped is not None:
             vars(function)["__wrapped__"] = wrapped
 
     return undo

@@ -37,9 +37,6 @@ class SharedCounts:
         cell = self._cells.get(entry) or self._new_cell(entry)
         cell[0] += step
 
-    def totals(self) -> list[tuple[Entry, int]]:
-        return [(entry, cell[0]) for entry, cell in list(self._cells.items())]
-
     def _new_cell(self, entry: Entry) -> memoryview:
         with self._lock:
             if entry not in self._cells:

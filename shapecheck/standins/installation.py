@@ -5,8 +5,9 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any
 
 from shapecheck.core.base import versions
@@ -41,13 +42,16 @@ def stand_ins(*names: str, replace: bool = False) -> Iterator[None]:
         yield
 
 
-def load_contracts() -> None:
+def load_contracts(modules: Sequence[str] = ()) -> None:
     """The project's modules may import packages that only a stand-in can provide here."""
     missing: list[str] = []
     while True:
         try:
             with Installation(missing) if missing else contextlib.nullcontext():
-                return loading.load()
+                loading.load()
+                for name in modules:
+                    loading.load_module(name, Path.cwd(), "--contracts")
+                return
         except SettingsError as error:
             cause = error.__context__
             lacking = f"{cause.name}." if isinstance(cause, ModuleNotFoundError) else "?"

@@ -99,7 +99,7 @@ class StandIn(SelfChecking):
                 raise not_modelled(f"the argument {newer} of {self.name}")
         kernel = self._kernel(registry.canonical(self.name + ".out" * self._is_out))
         with graphs.unrecorded():
-            if settings.current().mode == "off" or running.has_checked(kernel.names, args, kwargs):
+            if settings.current().mode == "off" or running.has_checked(kernel, args, kwargs):
                 return self._run(*args, **kwargs)
             judgements = kernel.check(args, kwargs, sys._getframe())
             result = kernel.run(judgements, self._run, args, kwargs)

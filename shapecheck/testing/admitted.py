@@ -46,11 +46,8 @@ def arguments_for(function: Any, /, **given: Any) -> st.SearchStrategy[dict[str,
     @st.composite
     def arguments(draw: st.DrawFn) -> dict[str, Any]:
         fixed = {name: draw(v) if isinstance(v, st.SearchStrategy) else v for name, v in given.items()}
-        before = counts.snapshot()
-        try:
+        with counts.discarded():
             found = _Search(declaration, parts, Choices(draw), fixed | hidden).run()
-        finally:
-            counts.take_back(counts.snapshot() - before)
         return {name: value for name, value in found.items() if name not in hidden}
 
     return arguments()

@@ -12,8 +12,9 @@ if TYPE_CHECKING:
 class Batch:
     """Request i brings `query_lens[i]` new tokens, after `cached_lens[i]` that are in the cache already.
 
-    For a graph, `padded_tokens` rows are added to query, key and value, and `padded_requests` empty requests to the
-    lengths. All requests share the blocks of their first `shared_prefix` tokens. A token sees `window` keys, itself
+    For a graph, `padded_tokens` rows are added to query, key and value, and `padded_requests` requests to the
+    lengths. Those are empty, as in vLLM, unless `requests_take_padding` shares the rows out, as vllm-ascend does.
+    All requests share the blocks of their first `shared_prefix` tokens. A token sees `window` keys, itself
     among them. `poison` fills whatever must not be read.
 
     >>> assert Batch(query_lens=(1, 5), cached_lens=(128, 0), padded_tokens=2).inputs().query.shape == (8, 4, 64)
@@ -34,6 +35,7 @@ class Batch:
     dtype: str = "bfloat16"
     poison: float = math.nan
     seed: int = 0
+    requests_take_padding: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "query_lens", tuple(self.query_lens))
@@ -43,6 +45,8 @@ class Batch:
         _need(min(self.query_lens, default=0) > 0, "at least one request, each with at least one new token")
         _need(len(self.cached_lens) == len(self.query_lens), "as many cached_lens as query_lens")
         _need(min(*self.cached_lens, self.padded_tokens, self.padded_requests) >= 0, "lengths that are not negative")
+        has_rows = 0 < self.padded_requests <= self.padded_tokens
+        _need(has_rows or not self.requests_take_padding, "padded_requests, and at least as many padded_tokens")
         _need(min(sizes) > 0 and self.num_heads % self.num_kv_heads == 0, "positive sizes, and whole groups of heads")
         _need(self.window is None or self.window > 0, "a window of at least one key")
         _need(0 <= self.shared_prefix <= min(self.cached_lens), "a shared_prefix that every request has cached")
@@ -116,4 +120,8 @@ BATCHES = (
     Batch((12, 3), name="window-prefill", window=4),
     Batch((1, 1, 1), (2, 4, 300), name="window-decode", window=4),
     Batch((1, 20), (260, 250), name="window-across-a-block", window=16, padded_tokens=3),
+    Batch(
+        (1, 1), (17, 130), name="decode-full-padding", padded_tokens=2, padded_requests=2, requests_take_padding=True
+    ),
+    Batch((1, 4), (20, 0), name="mixed-full-padding", padded_tokens=3, padded_requests=1, requests_take_padding=True),
 )

@@ -41,7 +41,9 @@ class Inputs:
         self.output = torch.full_like(self.query, batch.poison)
 
         empty = (0,) * batch.padded_requests
-        offsets = list(itertools.accumulate(batch.query_lens + empty, initial=0))
+        rows, count = batch.padded_tokens * batch.requests_take_padding, batch.padded_requests
+        shares = tuple((rows + at) // count for at in range(count))
+        offsets = list(itertools.accumulate(batch.query_lens + shares, initial=0))
         self.query_start_loc = torch.tensor(offsets, dtype=torch.int32)
         self.seq_lens = torch.tensor(batch.seq_lens + empty, dtype=torch.int32)
         self.block_table = self._table()
@@ -92,6 +94,11 @@ class Inputs:
         return self.block_table[request, places // size].long() * size + places % size
 
     @functools.cached_property
+    def packed_kv_cache(self) -> Tensor:
+        """A copy of the cache as vLLM's FlashAttention backend now has it: (blocks, heads, block size, 2 * width)."""
+        return torch.cat([self.key_cache, self.value_cache], -1).transpose(1, 2)
+
+    @functools.cached_property
     def expected(self) -> Tensor:
         """Causal attention in float32, for the real tokens. It shares no code with the stand-ins."""
         batch, parts = self.batch, []
@@ -127,16 +134,16 @@ class Inputs:
         `kind` is an engine's own class. It is given those of the usual fields that it declares, and all of `extra`.
         """
         batch = self.batch
-        cached = self.seq_lens - self.query_start_loc.diff()
+        cached = (self.seq_lens - self.query_start_loc.diff()).clamp(min=0)
         fields: dict[str, Any] = {
             **{name: self.query_start_loc.clone() for name in ("query_start_loc", "query_start_loc_cpu")},
             **{name: self.seq_lens.clone() for name in ("seq_lens", "seq_lens_cpu", "_seq_lens_cpu")},
             **{name: cached.clone() for name in ("num_computed_tokens_cpu", "_num_computed_tokens_cpu")},
             "seq_lens_cpu_upper_bound": self.seq_lens.clone(),
             "num_reqs": len(self.seq_lens),
-            "num_actual_tokens": batch.num_tokens,
+            "num_actual_tokens": int(self.query_start_loc[-1]),
             "num_input_tokens": len(self.query),
-            "max_query_len": max(batch.query_lens),
+            "max_query_len": int(self.query_start_loc.diff().max()),
             "max_seq_len": max(batch.seq_lens),
             "block_table_tensor": self.block_table,
             "slot_mapping": self.slot_mapping,

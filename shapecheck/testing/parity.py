@@ -59,10 +59,9 @@ def check_parity(path: str | os.PathLike[str]) -> Counter[str]:
         return Counter({"cases of @contract, not compared": 1})
     replayed = _Verdict({finding.rule for finding in outcome.findings}, set(outcome.skipped))
     given = dataclasses.replace(settings_for(outcome.case), mode="raise", cases=None)
-    with settings.replaced(given), counts.discarded(), warnings.catch_warnings(action="ignore"):
-        before = counts.snapshot()
+    with settings.replaced(given), counts.discarded() as counted, warnings.catch_warnings(action="ignore"):
         faults = list(_call_live(outcome.case, outcome, compared))
-        live = counts.snapshot() - before
+        live = counts.Counts.of(counted.items())
         in_source, proved = _check_source(outcome.case, outcome)
     verdicts = {"live": _Verdict(set(live.violated), {rule for rule, _ in live.skipped}), "in source": in_source}
     for where, verdict in verdicts.items():

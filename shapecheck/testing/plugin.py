@@ -16,10 +16,12 @@ from shapecheck.core.base.errors import ContractError
 from shapecheck.core.base.text import printable
 from shapecheck.standins import installation
 from shapecheck.testing import summary
+from shapecheck.testing.forks import Forks
 
 _AT_START = pytest.StashKey[Counts]()
 _OF_WORKERS = pytest.StashKey[Counts]()
 _REPLAYED = pytest.StashKey[Counts]()
+_FORKS = pytest.StashKey[Forks]()
 # pytest's options under which a session runs no test.
 _WITHOUT_TESTS = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
@@ -77,6 +79,8 @@ def pytest_configure(config: pytest.Config) -> None:
         raise pytest.UsageError(f"shapecheck: {error}") from None
     config.addinivalue_line("markers", "shapecheck: a replayed case file")
     config.stash[_AT_START], config.stash[_OF_WORKERS], config.stash[_REPLAYED] = counts.snapshot(), Counts(), Counts()
+    config.stash[_FORKS] = Forks()
+    config.add_cleanup(config.stash[_FORKS].close)
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -133,7 +137,7 @@ class CaseItem(pytest.Item):
 
 
 def _counted_here(config: pytest.Config) -> Counts:
-    return counts.snapshot() - config.stash[_AT_START]
+    return counts.snapshot() - config.stash[_AT_START] + config.stash[_FORKS].total()
 
 
 def _total(config: pytest.Config) -> Counts:

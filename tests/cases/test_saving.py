@@ -1,6 +1,9 @@
 import errno
 import json
 import os
+import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -172,12 +175,12 @@ def test_a_case_that_cannot_show_its_violation_says_so_and_does_not_fail(project
     assert "a replay cannot judge" in json.loads(path.read_text())["note"] and "0.125" not in path.read_text()
 
 
-@pytest.mark.parametrize(("setting", "advises"), [("", True), ('contracts = ["model"]', False)])
-def test_the_note_says_if_replay_lacks_the_contract(project, model, setting, advises):
+@pytest.mark.parametrize(("setting", "names_it"), [("", True), ('contracts = ["model"]', False)])
+def test_the_command_names_the_module_unless_the_settings_do(project, model, setting, names_it):
     project.configure(f'cases = "saved"\n{setting}')
     with pytest.raises(ContractViolation) as caught:
         model.Metadata(torch.arange(5), np.array([1, 2, 2]))
-    assert ("`contracts` setting" in caught.value.__notes__[0]) == advises
+    assert ("--contracts model" in caught.value.__notes__[0]) == names_it
 
 
 def test_a_cases_arguments_can_call_the_method_that_saved_it(project, model):
@@ -227,3 +230,41 @@ def test_no_saved_case_fails_for_ever(project, monkeypatch, name, given, cause):
         broken(getattr(unseen, name), *given)
     [path] = project.path.glob("saved/*.json")
     assert replay(path).difference() is None and cause in json.loads(path.read_text())["note"]
+
+
+SCRIPT = """
+import contextlib, layers
+from shapecheck import ContractViolation
+for layer, n in [(layers.Prefill(), -n) for n in range(25)] + [(layers.Decode(), 0)]:
+    with contextlib.suppress(ContractViolation):
+        layer.forward(n)
+layers.{}
+"""
+LAYERS = """
+from shapecheck import contract
+class Prefill:
+    @contract("n > 0")
+    def forward(self, n): ...
+class Decode:
+    @contract("n > 0")
+    def forward(self, n): ...
+def nested(n):
+    contract("n > 0")(lambda n: n)(n)
+"""
+
+
+def test_like_named_methods_each_get_their_share_and_replay_by_the_printed_command(project):
+    project.write("my code/layers.py", LAYERS)
+    error = project.python(project.write("my code/use.py", SCRIPT.format("Decode().forward(-1)")), SHAPECHECK_CASES="c")
+    assert len(list(project.path.glob("c/*.json"))) == 22
+    command = error.stderr.partition("saved: ")[2].replace(
+        "shapecheck", f"{shlex.quote(sys.executable)} -m shapecheck", 1
+    )
+    assert "1 as expected" in subprocess.run(command, shell=True, capture_output=True, text=True).stdout
+
+
+def test_no_case_is_saved_that_a_replay_cannot_reach(project):
+    project.write("layers.py", LAYERS)
+    error = project.python("-c", "import layers; layers.nested(0)", SHAPECHECK_CASES="c")
+    assert "no case was saved" in error.stderr
+    assert not (project.path / "c").exists()

@@ -159,22 +159,22 @@ def test_a_program_does_the_same_under_guards(name):
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
 def test_a_bad_call_is_refused_at_its_line(mode):
     q, k, v = inputs()
-    before = counts.calls[SDPA]
+    before = counts.snapshot().calls[SDPA]
     with guard(), mode(), pytest.raises(ContractViolation, match=r"(?s)key-value-mismatch.*test_composites.py"):
         bound_early(q, k, v[:, :, :4])
-    assert counts.calls[SDPA] == before + 1
+    assert counts.snapshot().calls[SDPA] == before + 1
     with mode():
         bound_early(q, k, v)
-    assert counts.calls[SDPA] == before + 1
+    assert counts.snapshot().calls[SDPA] == before + 1
 
 
 def test_other_threads_are_guarded():
-    before = counts.calls[SDPA]
+    before = counts.snapshot().calls[SDPA]
     with guard():
         thread = threading.Thread(target=Attend(), args=inputs())
         thread.start()
         thread.join()
-    assert counts.calls[SDPA] == before + 1
+    assert counts.snapshot().calls[SDPA] == before + 1
 
 
 def test_entering_a_guard_compiles_nothing_again():
@@ -202,20 +202,20 @@ def test_flex_attention_is_guarded():
 
 def test_a_nested_tensor_counts_as_skipped():
     key = f"the rules of {SDPA}", "a nested tensor has no one shape"
-    before = counts.skipped[key]
+    before = counts.snapshot().skipped[key]
     with guard():
         nested(torch.strided)
-    assert counts.skipped[key] == before + 1
+    assert counts.snapshot().skipped[key] == before + 1
 
 
 def test_shapechecks_own_arithmetic_is_not_counted():
-    before = counts.calls[SDPA]
+    before = counts.snapshot().calls[SDPA]
     with guard(), stand_ins("flash_attn"):
         from flash_attn import flash_attn_func
 
         flash_attn_func(*torch.ones(3, 1, 5, 2, 64).half())
         assert len(Batch([2], [3]).inputs().expected) == 2
-    assert counts.calls[SDPA] == before
+    assert counts.snapshot().calls[SDPA] == before
 
 
 def test_under_the_run_command(tmp_path):

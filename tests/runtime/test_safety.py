@@ -96,8 +96,9 @@ def test_a_fault_in_the_wording_does_not_hide_the_violation(vendor, monkeypatch)
 
 def test_a_function_that_cannot_be_guarded_warns_and_still_runs(vendor, monkeypatch):
     monkeypatch.setattr(patching, "patch", fail)
-    with pytest.warns(ContractWarning, match="vendor.kernel could not be guarded"), guard():
+    with pytest.warns(ContractWarning) as warned, guard():
         assert len(vendor.kernel(torch.zeros(8), [5])) == 8
+    assert any("vendor.kernel could not be guarded" in str(each.message) for each in warned)
 
 
 def test_a_generator_outlives_the_block(module):

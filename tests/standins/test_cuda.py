@@ -89,7 +89,7 @@ def test_vllm_on_the_standard_batches(vllm, batch):
     x = batch.inputs()
     run(vllm, x, out=x.output.zero_(), window_size=[batch.window - 1, 0] if batch.window else None, mask_mod=None)
     x.check(x.output)
-    assert x.output[batch.num_tokens :].isnan().all()
+    assert x.output[x.query_start_loc[-1] :].isnan().all()
 
 
 def test_cascade_halves_merge(vllm):

@@ -96,3 +96,17 @@ def test_each_option_of_batches_is_kept_to(options, holds):
         assert holds(batch)
 
     check()
+
+
+def test_padding_requests_may_share_the_padding_rows():
+    x = Batch((1, 4), (20, 0), padded_tokens=5, padded_requests=2, requests_take_padding=True).inputs()
+    assert x.query_start_loc.tolist() == [0, 1, 5, 7, 10]
+    assert x.common_attn_metadata().num_actual_tokens == len(x.query) == 10
+    with pytest.raises(ValueError, match="at least as many padded_tokens"):
+        Batch((1,), padded_requests=1, requests_take_padding=True)
+
+
+def test_the_packed_cache_has_the_halves_side_by_side():
+    x = Batch((1,), (9,), poison=0.0).inputs()
+    keys, values = x.packed_kv_cache.transpose(1, 2).split(64, dim=-1)
+    assert keys.equal(x.key_cache) and values.equal(x.value_cache)

@@ -74,3 +74,16 @@ def test_a_contract_s_module_may_import_a_package_that_only_a_stand_in_provides(
     pytester.makepyfile(mine="import flash_attn, shapecheck\n@shapecheck.contract_for('mine.op')\ndef op(): ...")
     pytester.makefile(".json", case='{"format": 1, "calls": [{"op": "mine.op", "kwargs": {}}]}')
     pytester.runpytest_subprocess().assert_outcomes(passed=1)
+
+
+def test_calls_in_a_forked_child_are_counted(project):
+    source = """
+        import multiprocessing
+        from shapecheck import contract
+
+        def test_in_a_child():
+            child = multiprocessing.get_context("fork").Process(target=contract("n > 0")(lambda n: n), args=[1])
+            child.start()
+            child.join()
+    """
+    assert "1 call checked: 1 rule held" in project.python("-m", "pytest", project.write("test_a.py", source)).stdout

@@ -2,13 +2,14 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from shapecheck.core.base.errors import SettingsError
 from shapecheck.core.base.text import read_text
-from shapecheck.core.base.writing import write_whole
+from shapecheck.core.base.writing import turn_at, write_whole
 
 _FORMAT = 1
 _MAX_BYTES = 16 * 2**20
@@ -31,8 +32,10 @@ def reading(file: Path, must_exist: bool) -> Iterator[dict[str, Any]]:
         raise SettingsError(f"{file}: this is not a baseline") from None
 
 
-def write(file: Path, data: dict[str, Any]) -> None:
+def update(file: Path, change: Callable[[], dict[str, Any]]) -> None:
+    """`change` reads the file anew and gives its new contents. No other update comes in between."""
     try:
-        write_whole(file, json.dumps(data, indent=2) + "\n")
+        with turn_at(Path(os.path.realpath(file)).parent):
+            write_whole(file, json.dumps(change(), indent=2) + "\n")
     except OSError as error:
         raise SettingsError(f"{file}: the baseline cannot be written: {error.strerror}") from None

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -17,8 +18,6 @@ Entry = tuple[str, Any]
 
 class SharedCounts(Protocol):
     def add(self, entry: Entry, step: int) -> None: ...
-
-    def totals(self) -> Iterable[tuple[Entry, int]]: ...
 
 
 class _Table(defaultdict[K, int]):
@@ -40,7 +39,24 @@ skipped: _Table[tuple[str, str]] = _table("skipped")
 uncovered: _Table[str] = _table("uncovered")
 launches: _Table[str] = _table("launches")
 _ALL: tuple[_Table[Any], ...] = (calls, held, violated, skipped, uncovered, launches)
-_shared: SharedCounts | None = None
+_diverted = defaultdict[Entry, int](int)
+_sinks: list[SharedCounts] = []
+
+
+class _Thread(threading.local):
+    set_aside: Counter[Entry] | None = None
+
+
+_thread = _Thread()
+
+
+def add(entry: Entry, step: int) -> None:
+    if (set_aside := _thread.set_aside) is not None:
+        set_aside[entry] += step
+        return
+    _diverted[entry] += step
+    for sink in _sinks:
+        sink.add(entry, step)
 
 
 class Passes:
@@ -60,7 +76,7 @@ _passes: dict[tuple[str | None, tuple[str, ...]], Passes] = {}
 
 def passes(op: str | None, rules: tuple[str, ...]) -> Passes:
     """The counter whose every step is one call of `op` (if given) and one holding of each rule."""
-    return _passes.setdefault((op, rules), (_DivertedPasses if _shared else Passes)(op, rules))
+    return _passes.setdefault((op, rules), (_DivertedPasses if type(calls) is _DivertedTable else Passes)(op, rules))
 
 
 class _DivertedTable(_Table[Any]):
@@ -70,8 +86,8 @@ class _DivertedTable(_Table[Any]):
         return 0
 
     def __setitem__(self, key: Any, step: int) -> None:
-        if step and _shared:
-            _shared.add((self.kind, key), step)
+        if step:
+            add((self.kind, key), step)
 
 
 class _DivertedPasses(Passes):
@@ -83,18 +99,24 @@ class _DivertedPasses(Passes):
 
     @count.setter
     def count(self, step: int) -> None:
-        if step and _shared:
-            _shared.add(("passes", (self.op, self.rules)), step)
+        if step:
+            add(("passes", (self.op, self.rules)), step)
 
 
-def divert(shared: SharedCounts) -> None:
-    """Keep all later counts in `shared`. Checks hold on to their counters, so those change class in place."""
-    global _shared
-    _shared = shared
-    for table in _ALL:
-        table.__class__ = _DivertedTable
-    for counter in list(_passes.values()):
-        counter.__class__ = _DivertedPasses
+def share(sink: SharedCounts) -> None:
+    """Give all later counts to `sink` too."""
+    _sinks.append(sink)
+    _divert()
+
+
+def _divert() -> None:
+    """Send all later counts through `add`. Checks hold on to their counters, so those change class in place."""
+    if type(calls) is not _DivertedTable:
+        for table in _ALL:
+            table.__class__ = _DivertedTable
+        for key, counter in list(_passes.items()):
+            _diverted["passes", key] += counter.count
+            counter.__class__ = _DivertedPasses
 
 
 @dataclass
@@ -153,20 +175,15 @@ class Counts:
 def snapshot() -> Counts:
     totals: list[tuple[Entry, int]] = [((each.kind, key), n) for each in _ALL for key, n in list(each.items())]
     totals += [(("passes", key), counter.count) for key, counter in list(_passes.items())]
-    return Counts.of([*totals, *(_shared.totals() if _shared else ())])
+    return Counts.of([*totals, *list(_diverted.items())])
 
 
 @contextlib.contextmanager
-def discarded() -> Iterator[None]:
-    """For judging a call again that has been counted already."""
-    before = snapshot()
+def discarded() -> Iterator[Counter[Entry]]:
+    """Sets aside what this thread counts, as when it judges a call again."""
+    _divert()
+    outer, _thread.set_aside = _thread.set_aside, Counter()
     try:
-        yield
+        yield _thread.set_aside
     finally:
-        take_back(snapshot() - before)
-
-
-def take_back(total: Counts) -> None:
-    for table in _ALL:
-        for key, count in getattr(total, table.kind).items():
-            table[key] -= count
+        _thread.set_aside = outer

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Collection, Mapping
 from types import FunctionType
 from typing import Any
@@ -25,6 +26,8 @@ from shapecheck.core.values.reading import skip_reason
 
 UNKNOWN_ARGUMENT = "unknown-argument"
 NOT_KNOWN = "the contract does not know this argument"
+_OUR_PACKS = "shapecheck.packs."
+_P = inspect.Parameter
 
 
 class ContractFault(Exception):
@@ -47,22 +50,53 @@ class Contract:
     ) -> None:
         self.name, self.spellings, self.function, self.module = name, (name, *aliases), function, function.__module__
         self.renamed, self.guarded, self.returns = renamed or {}, guarded, returns
-        self.signature = signature_of(function)
-        parameters = self.signature.parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.names = frozenset(p.name for p in parameters if p.kind != p.VAR_KEYWORD)
-        self.positional = [p.name for p in named if p.kind != p.KEYWORD_ONLY]
-        self.required = frozenset(p.name for p in named if p.default is p.empty)
-        self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
-        self.rest = next((p.name for p in parameters if p.kind == p.VAR_POSITIONAL), None)
-        self._keywords = next((p.name for p in parameters if p.kind == p.VAR_KEYWORD), None)
-        self.takes_any_keyword = self._keywords is not None
-        self._by_keyword = self.rest is None and all(p.kind != p.POSITIONAL_ONLY for p in parameters)
-        source.keep(function.__code__.co_filename, function.__globals__)
         self._declaration: Declaration | None = None
+        if not str(self.module).startswith(_OUR_PACKS):
+            source.keep(function.__code__.co_filename, function.__globals__)
         if not callees.is_in_pack(self.module):  # The loader verifies a pack once all of it is there.
             with contextlib.suppress(Unresolved):
                 self._declaration = self._declare(last_chance=False)
+
+    # A process calls few of the kernels, so what follows from the signature is worked out at its first use.
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return signature_of(self.function)
+
+    def _parameters(self, *kinds: object) -> list[inspect.Parameter]:
+        return [p for p in self.signature.parameters.values() if p.kind in kinds]
+
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        return frozenset(self.signature.parameters.keys() - {self._keywords})
+
+    @functools.cached_property
+    def positional(self) -> list[str]:
+        return [p.name for p in self._parameters(_P.POSITIONAL_ONLY, _P.POSITIONAL_OR_KEYWORD)]
+
+    @functools.cached_property
+    def required(self) -> frozenset[str]:
+        return self.names - self.defaults.keys() - {self.rest}
+
+    @functools.cached_property
+    def defaults(self) -> dict[str, Any]:
+        return {p.name: p.default for p in self.signature.parameters.values() if p.default is not p.empty}
+
+    @functools.cached_property
+    def rest(self) -> str | None:
+        return next((p.name for p in self._parameters(_P.VAR_POSITIONAL)), None)
+
+    @functools.cached_property
+    def _keywords(self) -> str | None:
+        return next((p.name for p in self._parameters(_P.VAR_KEYWORD)), None)
+
+    @functools.cached_property
+    def takes_any_keyword(self) -> bool:
+        return self._keywords is not None
+
+    @functools.cached_property
+    def _by_keyword(self) -> bool:
+        return not self._parameters(_P.VAR_POSITIONAL, _P.POSITIONAL_ONLY)
 
     @property
     def declaration(self) -> Declaration:

@@ -53,6 +53,10 @@ class Condition:
 
 
 class Declaration:
+    """`faces` are the decorated function and its wrapper. `@no_type_check` on either waives the annotations."""
+
+    faces: Sequence[object] = ()
+
     def __init__(
         self,
         name: str,
@@ -126,13 +130,18 @@ class Declaration:
         for name, spec in self.specs.items():
             if name in arguments:
                 bindings.match(spec, arguments[name], Place(name, name))
-        bindings.finish()
+        self._finish(bindings)
         return bindings
+
+    def _finish(self, bindings: Bindings) -> None:
+        bindings.finish()
+        if bindings.mismatches and any(getattr(face, "__no_type_check__", False) for face in self.faces):
+            bindings.mismatches = []
 
     def bind_result(self, bindings: Bindings, result: Any) -> None:
         bindings.mismatches, bindings.skips = [], []
         bindings.match(self.result, result, Place("result", "result"))
-        bindings.finish()
+        self._finish(bindings)
 
     def judge(self, judgement: Judgement, arguments: Mapping[str, Any]) -> Bindings:
         token = active.set(judgement)

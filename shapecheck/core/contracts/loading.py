@@ -7,6 +7,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shapecheck.core.base import settings
@@ -31,21 +32,23 @@ def load() -> None:
     load_packs()
     given = settings.current()
     for name in given.contracts:
-        if name in sys.modules:
-            continue
         assert given.file is not None
-        roots = [str(folder) for folder in (given.file.parent, given.file.parent / "src")]
-        added = [root for root in roots if root not in sys.path]
-        sys.path += added
-        try:
-            importlib.import_module(name)
-        except ContractError:
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise SettingsError(f"{given.file}: contracts: cannot import {name!r} ({cause})") from None
-        finally:
-            sys.path[:] = [entry for entry in sys.path if entry not in added]
+        load_module(name, given.file.parent, f"{given.file}: contracts")
+
+
+def load_module(name: str, project: Path, named_by: str) -> None:
+    if name in sys.modules:
+        return
+    added = [root for root in map(str, (project, project / "src")) if root not in sys.path]
+    sys.path += added
+    try:
+        importlib.import_module(name)
+    except ContractError:
+        raise
+    except Exception as error:
+        raise SettingsError(f"{named_by}: cannot import {name!r} ({type(error).__name__}: {error})") from None
+    finally:
+        sys.path[:] = [entry for entry in sys.path if entry not in added]
 
 
 @functools.cache

@@ -34,6 +34,8 @@ _MUST_BE: dict[type, str] = {
 }
 _FLIPPED: dict[type, type] = {ast.Lt: ast.Gt, ast.LtE: ast.GtE, ast.Gt: ast.Lt, ast.GtE: ast.LtE}
 
+_MAX_BLAMED = 5
+
 
 def show(value: Any, depth: int = 0) -> str:
     """A short form of a value. It never shows a tensor's contents, nor calls a stranger's `repr`."""
@@ -58,7 +60,7 @@ def show(value: Any, depth: int = 0) -> str:
 
 def finding(rule: Rule, clash: str, blamed: Iterable[str], arguments: Mapping[str, Any], condition: str) -> Finding:
     names = set(blamed)
-    parameters = tuple(name for name in arguments if name in names)
+    parameters = tuple(name for name in arguments if name in names)[:_MAX_BLAMED]
     values = tuple(f"{name} = {show(arguments[name])}" for name in parameters)
     message = "; ".join(part for part in (clash, rule.reason) if part)
     return Finding(rule.name, rule.level, message, parameters, condition, values, rule.hint)

@@ -41,7 +41,7 @@ class Mismatch:
         self.options: list[Mismatch] = []
 
 
-def read_traced(value: Any) -> Any:
+def read_traced(value: Any, is_new: bool = False) -> Any:
     """`read` while tracing: even a list is off limits, as each new length would compile anew."""
     if isinstance(value, (int, float)):  # Dynamo cannot trace hasattr on a symbolic number.
         return value

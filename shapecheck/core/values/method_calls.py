@@ -9,6 +9,7 @@ from typing import Any
 from shapecheck.core.values.described import Call, Record, is_array, is_tensor
 from shapecheck.core.values.reading import why_unreadable
 from shapecheck.core.values.snapshots import snapshot
+from shapecheck.core.values.unknown import Unreadable
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _mark(owner: Any, path: str) -> Any:
     try:
         for step in path.split("."):
             found = found[int(step)] if step.isdigit() else getattr(found, step)
-    except (AttributeError, LookupError, TypeError):
+    except (AttributeError, LookupError, TypeError, Unreadable):
         return None
     return found
 

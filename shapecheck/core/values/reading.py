@@ -1,6 +1,7 @@
 """When a rule may look at a tensor's values."""
 
 import contextlib
+import gc
 import sys
 from collections.abc import Iterator, ValuesView
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from shapecheck.core.values.unknown import Unreadable
 
 _NEVER_ARRAYS = frozenset({int, float, bool, str, type(None), list, tuple, dict})
 _KEYED: tuple[type, ...] = (dict, type({}.values()))
+_GIVEN_DEPTH = 4
 DATA_DEPENDENT = "a size or value depends on data that is not there"
 _NO_DATA = "a meta, fake or vmapped tensor has no values"
 _TORCH_LACKS_DATA = ("meta tensor", "tracing tensor", "vmap: it looks like")
@@ -69,8 +71,22 @@ def why_unreadable(tensor: Any) -> str | None:
     return "a graph is being captured" if is_capturing() else None
 
 
-def read(value: Any) -> Any:
-    """The value, for a use that goes beyond a tensor's metadata; `Unreadable` if that is not allowed."""
+def _is_given(iterator: Any) -> bool:
+    """Whether an iterator is the caller's. Only the body of a contract can have made one and given it a name."""
+    judgement = active.get()
+    level = [*judgement.arguments.values(), *judgement.results] if judgement else [iterator]
+    for _ in range(_GIVEN_DEPTH):
+        if any(value is iterator for value in level):
+            return True
+        level = gc.get_referents(*[value for value in level if not callable(value)])
+    return False
+
+
+def read(value: Any, is_new: bool = False) -> Any:
+    """The value, for a use that goes beyond a tensor's metadata; `Unreadable` if that is not allowed.
+
+    `is_new` says that the rule has just got it from a call.
+    """
     if type(value) in _NEVER_ARRAYS:
         return value
     if isinstance(value, Described):
@@ -79,20 +95,22 @@ def read(value: Any) -> Any:
         if reason := why_unreadable(value):
             raise Unreadable(reason)
     elif not is_ndarray(value):
+        if not is_new and hasattr(type(value), "__next__") and _is_given(value):
+            raise Unreadable("an argument is an iterator, which the rule would use up")
         return value
     if (judgement := active.get()) is not None:
         judgement.read.add(id(value))
     return value
 
 
-def read_all(value: Any) -> Any:
+def read_all(value: Any, is_new: bool = False) -> Any:
     """`read` for an argument of a function that may look inside a list or dict of tensors."""
     if type(value) in (list, tuple) and value and is_array(value[0]):
         return type(value)(map(read, value))
     if type(value) in _KEYED:
         for item in value if isinstance(value, ValuesView) else value.values():
             read(item)
-    return read(value)
+    return read(value, is_new)
 
 
 def skip_reason(error: BaseException) -> str | None:

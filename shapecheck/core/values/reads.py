@@ -63,7 +63,8 @@ class Reads:
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call):
             if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load) or self.plain(node):
                 return self.passed(node)
-            return ast.copy_location(ast.Call(load(guard), [self.passed(node)], []), node)
+            is_new = [ast.Constant(True)] * isinstance(node, ast.Call)
+            return ast.copy_location(ast.Call(load(guard), [self.passed(node), *is_new], []), node)
         if isinstance(node, ast.BoolOp | ast.IfExp | ast.Tuple | ast.List | ast.Starred | ast.keyword):
             return map_children(node, lambda child: self.used(child, guard))
         return self.passed(node)
