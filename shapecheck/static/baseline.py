@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
 from shapecheck.core.base import baselines
 from shapecheck.static.source.index import Index
@@ -19,9 +20,13 @@ class Baseline:
 
     def __init__(self, file: Path, must_exist: bool) -> None:
         self._file, self._index = Path(os.path.abspath(file)), Index()
-        self._known = Counter[_Key]()
+        self._read(file, must_exist)
+
+    def _read(self, file: Path, must_exist: bool) -> None:
         with baselines.reading(file, must_exist) as self._stored:
-            self._known.update(tuple(str(entry[name]) for name in _FIELDS) for entry in self._stored["findings"])
+            self._known = Counter[_Key](
+                tuple(str(entry[name]) for name in _FIELDS) for entry in self._stored["findings"]
+            )
 
     def _name(self, path: Path) -> str:
         return Path(os.path.relpath(path, self._file.parent)).as_posix()
@@ -45,10 +50,14 @@ class Baseline:
 
     def update(self, results: Results, checked: Collection[Path]) -> None:
         """Entries for files that still exist, but were not checked now, are kept."""
+        baselines.update(self._file, lambda: self._updated(results, checked))
+
+    def _updated(self, results: Results, checked: Collection[Path]) -> dict[str, Any]:
+        self._read(self._file, must_exist=False)
         names = set(map(self._name, checked))
         others = [
             key for key in self._known.elements() if key[0] not in names and (self._file.parent / key[0]).exists()
         ]
         self._known = Counter([*others, *map(self._key, results.routes.values())])
         entries = [dict(zip(_FIELDS, key, strict=True)) for key in sorted(self._known.elements())]
-        baselines.write(self._file, self._stored | {"findings": entries})
+        return self._stored | {"findings": entries}

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Container, Set
+from collections.abc import Callable, Container, Mapping, Set
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +56,10 @@ class FileCheck:
         for function in functions:
             if (declared := declared_by(self._interpreter(), function)) is not None:
                 for rank, by_default in itertools.product(decorated.batch_ranks(declared), self._instances(function)):
-                    self._interpret(function, functools.partial(self._check_body, function, declared, rank, by_default))
+                    if function.node not in self.stopped:
+                        self._interpret(
+                            function, functools.partial(self._check_body, function, declared, rank, by_default)
+                        )
         top = globals.top_level(source)
         called = {name_of(call.func) for call in _calls_in(top.node)}
         if not called.isdisjoint(globals.reach.names(source)) or self._builds_a_model(called):
@@ -71,13 +74,36 @@ class FileCheck:
         for function in (*functions, top):
             self._account_for(function)
         self._start_at_callbacks(functions)
+        self._start_at_methods(every, spelt := dict(kernel_calls(globals, source)))
         for function in every:
             if function.node not in self.entered and (
                 globals.reach.has_own_shapes(function.node) or self._has_layers(function)
             ):
                 self._start_at(function, alone=True)
-        self.results.without_contract.update(kernel_calls(globals, source))
+        for call in descendants(source.tree) if "shapecheck" in source.text or "jaxtyped" in source.text else ():
+            if isinstance(call, ast.Call) and self._wraps_by_hand(call):
+                self._undecided(top, REMAINING, "a contract is followed only as a decorator", call)
+        self.results.without_contract.update(spelt)
         return self.results
+
+    def _start_at_methods(self, functions: list[Function], spelt: Mapping[Site, str]) -> None:
+        """A call of what may be a kernel's method, such as `plan`, shows only in a run of its function."""
+        reach = self.globals.reach
+        methods = [site for site, name in spelt.items() if not name.startswith(("torch.ops.", *reach.kernel_homes))]
+        owners = {site.function for site in methods if site not in self.results.calls}
+        for function in (
+            functions if any(name[0].isupper() for name in reach.names(self.source) & reach.kernels) else ()
+        ):
+            if function.qualname in owners:
+                self._interpret(function, lambda m, f=function: calls.run(m, f, self._arguments(m, f)), True)  # type: ignore[misc]
+
+    def _wraps_by_hand(self, call: ast.Call) -> bool:
+        """As in `contract("n > 0")(f)` and `contract(f)`."""
+        takes_function = len(call.args) == 1 and isinstance(call.args[0], ast.Name | ast.Attribute | ast.Lambda)
+        callee = call.func.func if isinstance(call.func, ast.Call) else call.func
+        if not takes_function or name_of(callee) not in ("contract", "jaxtyped"):
+            return False
+        return callee is not call.func or not isinstance(self.globals.evaluate(call.args[0], self.source), str)
 
     def _instances(self, function: Function) -> list[bool]:
         """Whether to make `self` with the constructor's defaults, for each run."""
@@ -112,7 +138,7 @@ class FileCheck:
             for f in functions
             if f.qualname.rpartition(".")[2] in handed_on and not any("property" in d for d in f.decorators)
         ]
-        for function in {**self.let_go, **{function.node: function for function in named}}.values():
+        for function in {each.node: each for each in (*self.let_go.values(), *named)}.values():
             is_open = function.node not in self.started and self.globals.reach.leads_to_check(
                 function.source, function.node
             )
@@ -184,7 +210,8 @@ class FileCheck:
     def _arguments(
         self, m: Interpreter, function: Function, sources: frozenset[t.Symbol] = t.OUTSIDE, by_default: bool = False
     ) -> dict[str, Value]:
-        bound = calls.unknown_arguments(m, function, sources)
+        # The arguments of a parametrised test take only the values that are listed.
+        bound = calls.unknown_arguments(m, function, frozenset() if "parametrize" in function.decorators else sources)
         if function.owner is not None and function.positional and "staticmethod" not in function.decorators:
             is_init = function.qualname.endswith(".__init__")
             fresh = (

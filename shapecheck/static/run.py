@@ -51,9 +51,11 @@ def _fresh(worker: Worker, files: list[Path]) -> Iterator[_Checked]:
     if not files:
         return
     reach, _ = _with_deep_stack(worker.prepare)
+    gc.freeze()  # Collections then pass over the packs, and forked workers share their pages.
     weights = {file: reach.weight(worker.index.source(file)) for file in files}
     workers = min(_cores(), len(files), sum(weights.values()) // _BYTES_FOR_A_WORKER, _MAX_WORKERS)
-    left = dict.fromkeys(sorted(files, key=weights.__getitem__, reverse=True))
+    # The heaviest go first, so that none is left for the end. The others share imports with their neighbours.
+    left = dict.fromkeys([*sorted(files, key=weights.__getitem__, reverse=True)[: 8 * max(workers, 1)], *sorted(files)])
     if workers > 1:
         # A forked worker has the interpreter loaded already. Elsewhere forking is not safe.
         method, given = ("fork", worker) if sys.platform == "linux" else ("spawn", sorted(worker.checked))

@@ -19,7 +19,7 @@ from shapecheck.static.symbolic import terms
 from shapecheck.static.verdicts.results import UNDECIDED, Results
 
 # Syntax trees take some forty times their source. Past this much idle source they are dropped.
-_SOURCE_KEPT = 2 * 2**20
+_SOURCE_KEPT = 5 * 2**20
 _RECENT_CHECKS = 12
 _OBJECTS_KEPT = 500_000
 

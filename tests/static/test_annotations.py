@@ -76,3 +76,9 @@ def test_what_cannot_be_judged_is_undecided(project, check, parameter, argument,
     project.write("m.py", SOURCE.format(parameter=parameter, argument=argument))
     report = check("--undecided", "m.py")
     assert (report["findings"], [each["rule"] for each in report["undecided"]]) == ([], [rule])
+
+
+@pytest.mark.parametrize("line", ["g = contract('n > 0')(f)", "g = contract(f)", "def g(): contract('n > 0')(f)(0)"])
+def test_a_contract_that_is_applied_by_a_call_is_undecided(project, check, line):
+    project.write("m.py", f"from shapecheck import contract\ndef f(n): ...\n{line}\n")
+    assert [each["line"] for each in check("m.py", "--undecided")["undecided"]] == [3]

@@ -56,7 +56,11 @@ def test_the_undecided_are_listed_only_on_request(project, check):
     [entry] = [entry for entry in report["undecided"] if entry["rule"] == "T == n"]
     assert list(entry) == ["path", "line", "function", "rule", "reason"]
     assert entry["reason"].startswith("nothing is known about ")
-    for form, mark in [("text", "undecided: nothing is known about q\n  a.py:9: "), ("github", "::notice "), ("sarif", '"open"')]:
+    for form, mark in [
+        ("text", "undecided: nothing is known about q\n  a.py:9: "),
+        ("github", "::notice "),
+        ("sarif", '"open"'),
+    ]:
         assert mark in output(project, form, path, "--undecided")
         assert mark not in output(project, form, path)
 
@@ -138,3 +142,13 @@ def forward(q: Float[Tensor, "T D"], r: Float[Tensor, "S D"]):
     attend(q, len(q) + (padded(len(q)) - len(q)) * (padded(len(r)) - len(r)))
 """
     assert output(project, "text", project.write("a.py", source)).count("when rows > 3") == 1
+
+
+def test_sarif_doubles_braces_and_describes_each_rule(project):
+    source = "from shapecheck import contract\n@contract('n in {0}')\ndef f(n): ...\ndef g():\n    f(1)\n"
+    [run] = json.loads(output(project, "sarif", project.write("a.py", source + WARNED)))["runs"]
+    assert "n in {{0}}" in run["tool"]["driver"]["rules"][0]["fullDescription"]["text"]
+    assert [rule["shortDescription"]["text"] for rule in run["tool"]["driver"]["rules"]] == [
+        "the rule n in {{0}} holds",
+        "no tensor has two axes that grow with the number of tokens",
+    ]

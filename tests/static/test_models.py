@@ -42,7 +42,22 @@ F.scaled_dot_product_attention(z, x, x) ; F.scaled_dot_product_attention(z, z, z
 F.scaled_dot_product_attention(z, z[:1], z[:1], enable_gqa=True) ; np.cumsum(a) ; np.diff(a) ; np.concatenate([[0], a])
 np.append(a, n) ; np.pad(a, (1, n)) ; a[:n] - b ; a.astype(np.int32) ; a.max() ; np.repeat(a, b) ; np.arange(n, k)
 np.zeros((n, k)) ; a.reshape(n, -1) ; np.array([n, k]) ; a[::-1] ; np.minimum(a, 1) ; a.tolist()
+x.as_strided((n, 1), (0, 0)) ; x.topk(n, d).indices.shape ; x.argsort(d).shape ; x.sort(d).values
+x.gather(d, y.long() * 0).shape ; x.select(d, e) ; x.movedim(d, e) ; torch.addmm(x, y, z[0]) ; torch.baddbmm(x, z, y)
+F.glu(x, d) ; F.one_hot(u, 5).shape ; F.layer_norm(x, (n,)) ; F.embedding(u * 0, z[0])
+F.cross_entropy(z[0], u * 0).shape
+nn.Linear(n, k)(x) ; nn.Embedding(5, k)(u) ; nn.LayerNorm([n])(x) ; nn.RMSNorm(n)(x)
+nn.Conv1d(n, k, 2, padding=d % 2)(x) ; nn.Conv2d(n, 2, k, stride=2, padding=1)(z) ; nn.ConvTranspose1d(n, k, 3, 2)(z)
+nn.MaxPool1d(n)(z) ; nn.AvgPool2d(n)(z) ; nn.AdaptiveAvgPool1d(n)(z) ; nn.BatchNorm1d(n)(z.repeat(2, 1, 1))
+nn.GroupNorm(1, n)(z.repeat(1, 1, 2)) ; nn.Flatten()(x)
+nn.Sequential(nn.Linear(n, 3), nn.GELU(), nn.Dropout(), nn.Linear(k, 2))(x) ; nn.ModuleList([nn.Linear(n, k)])[0](x)
+nn.MultiheadAttention(n, 1, batch_first=True)(z, z, z)[0] ; nn.GRU(n, k)(z)[0]
+nn.LSTM(n, k, 2, bidirectional=True)(z)[0] ; nn.TransformerEncoderLayer(n, 1, 4)(z) ; nn.Linear(n, k).weight
+nn.Parameter(x) + y ; einops.rearrange(z, "a b c -> c (a b)") ; einops.rearrange(x, "... (h w) -> h ... w", h=n)
+einops.reduce(x, "a b -> b", "sum") ; einops.repeat(x, "a ... -> a r ... 1", r=k)
+einops.einsum(x, y, "a b, b c -> a c") ; einops.rearrange(x, "a 1 -> a")
 """
+IMPORTS = "import einops, torch, numpy as np, torch.nn as nn, torch.nn.functional as F"
 WRITES = ["x[d] = y", "x[:n] = y", "x[..., :1] = y", "x[:, d] = 1.0", "u[1:] = w", "u[d] = n", "a[:n] = b"]
 
 
@@ -73,7 +88,7 @@ class Interpreted:
 
     def __init__(self, project, given, symbolic):
         terms.reset()
-        checker = Worker([file := project.write("m.py", "import torch, numpy as np, torch.nn.functional as F")])
+        checker = Worker([file := project.write("m.py", IMPORTS)])
         reach, contracts = checker.prepare()
         globals = FullGlobals(checker.index, reach, checker.settings, contracts)
         self.m = m = globals.start(globals.top_level(checker.index.source(file)))
@@ -117,6 +132,8 @@ class Interpreted:
 
 
 CASES = [("", text.strip()) for line in EXPRESSIONS.split("\n") for text in line.split(";") if text.strip()]
+# A layer's dtype is left unknown, since `Module.to` may change it.
+CASES = [("", f"({text}).shape" if text.startswith("nn.") else text) for _, text in CASES]
 CASES += [(write, write[0]) for write in WRITES]
 
 
@@ -127,12 +144,12 @@ def test_a_model_agrees_with_the_real_operation(project, write, expression):
     for attempt in range(9):
         given = draw(rng)
         ours = Interpreted(project, given, symbolic=attempt % 3 == 2).outcome(write, expression)
-        scope = {"torch": torch, "np": np, "F": torch.nn.functional, **given}
+        exec(IMPORTS, scope := dict(given))
         shown = {name: facts(value) for name, value in given.items()}
         try:
             exec(write, scope)
             real = eval(expression, scope)
-        except (RuntimeError, IndexError, ValueError):
+        except (RuntimeError, IndexError, ValueError, AssertionError):
             real = "refused"
         if isinstance(ours, str) and ours != "refused":
             continue

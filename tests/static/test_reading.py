@@ -1,12 +1,15 @@
 """Files as people save them, and files that `shapecheck check` cannot read."""
 
+import argparse
 import ast
+import inspect
 import json
 import os
 
 import pytest
 
 from shapecheck.static.source.index import MAX_BYTES, MAX_DEPTH
+from shapecheck.static.source.syntax import descendants
 from tests.static.samples import FAULTY, FAULTY_LINE, WARNED
 
 
@@ -116,3 +119,10 @@ def test_a_name_that_is_not_utf_8(project, form):
     result = project.shapecheck("check", "--format", form, ".")
     assert (result.exit_code, result.stderr) == (1, "")
     assert "caf" in result.stdout
+
+
+def test_the_quick_walk_meets_each_node_that_pythons_own_does():
+    rare = "match a:\n case {'a': 1, **r} | A(x=[1, *b]): pass\nf'{a!r:{b}}', {**a}\ndef f(*, a, b=1): global z"
+    tree = ast.parse(inspect.getsource(argparse) + rare)
+    marks = (ast.expr_context, ast.operator, ast.cmpop, ast.boolop, ast.unaryop)
+    assert set(descendants(tree)) == {node for node in ast.walk(tree) if not isinstance(node, marks)}

@@ -7,8 +7,8 @@ from shapecheck.extend import Convention, Inputs
 
 # There, keys have rows of their own.
 CROSS_ATTENTION = ("ENCODER_DECODER", "CrossAttentionSpec")
-KERNEL_HOMES = """torch_npu.npu_ torch_npu._npu_ torch_npu.atb. vllm._custom_ops. vllm.vllm_flash_attn.flash_attn_ flash_attn.
-flash_attn_interface. flash_mla. flashinfer. causal_conv1d. deep_gemm. aiter. xformers.ops."""
+KERNEL_HOMES = """torch_npu.npu_ torch_npu._npu_ torch_npu.atb. vllm._custom_ops. vllm.vllm_flash_attn.flash_attn_
+flash_attn. flash_attn_interface. flash_mla. flashinfer. causal_conv1d. deep_gemm. aiter. xformers.ops."""
 
 
 def batch(given: Inputs) -> Mapping[str, Any]:
@@ -88,11 +88,13 @@ def has_output_buffer(given: Inputs) -> bool:
 
 
 def cache_update(given: Inputs) -> Mapping[str, Any]:
-    """Newer releases write the cache before `forward`. The slots are not padded, as keys and values may be."""
+    """Newer releases write the cache before `forward`. Then keys and values may be padded beyond the slots."""
     if given.has_base("MLAAttentionImpl", "MLACommonImpl"):
         return {}
     tokens = given.count("the length of slot_mapping", low=1, typical=2048, example=5, tokens=True)
-    found = by_head(given, given.padded("rows of key and value", tokens))
+    is_separate = given.from_sibling("AttentionBackend", "forward_includes_kv_cache_update") is False
+    name = "rows of key and value"
+    found = by_head(given, given.padded(name, tokens) if is_separate else given.amount(name, 1))
     return found | {"slot_mapping": given.array((tokens,), given.dtype("slots", "int32", "int64"), True)}
 
 
@@ -135,7 +137,7 @@ def layer(given: Inputs) -> dict[str, Any]:
 
 
 def by_head(given: Inputs, rows: Any) -> dict[str, Any]:
-    """For a backend that takes an output buffer, vLLM splits the heads. The cache has the backend's own shape, or vLLM's."""
+    """With an output buffer, vLLM splits the heads. The cache has the backend's own shape, or else vLLM's."""
     heads, kv_heads, width = (sizes := layer(given)).values()
     dtype = given.dtype("the model's dtype", "float16", "bfloat16")
     found = {

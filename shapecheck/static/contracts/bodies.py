@@ -9,6 +9,7 @@ from shapecheck import vocabulary
 from shapecheck.core.base.errors import ContractError, suggestion
 from shapecheck.core.base.findings import Finding
 from shapecheck.core.base.functions import where_defined
+from shapecheck.core.base.judgement import NO_ACCELERATOR
 from shapecheck.core.base.rules import Rule
 from shapecheck.core.base.source import require_arguments
 from shapecheck.core.contracts.contract import NOT_KNOWN, UNKNOWN_ARGUMENT, Contract, misspelt
@@ -73,7 +74,8 @@ def _apply(m: Interpreter, name: str, contract: KnownContract, args: list[Value]
         kwargs = {key.removeprefix("@"): value for key, value in kwargs.items() if key != "@grid" or "grid" in known}
     passed = _by_name(function, args, kwargs)
     site = CallSite(m, name, passed, is_kernel=True)
-    for keyword in () if function.node.args.kwarg else sorted(passed.keys() - known):
+    foreign = [] if function.node.args.kwarg else sorted(passed.keys() - known)
+    for keyword in foreign:
         if meant := contract.renamed.get(keyword):
             site.oblige(Rule(UNKNOWN_ARGUMENT, ""), False, functools.partial(_misspelt, site, keyword, meant), ())
         else:
@@ -88,7 +90,9 @@ def _apply(m: Interpreter, name: str, contract: KnownContract, args: list[Value]
     if isinstance(result, Tensor) and result.is_plan:
         result.origin = Origin(name, bound, site.values)
     methods.remember(m, bound.get("self"), Origin(name, bound, site.values))
-    return m.opaque(*passed.values()) if result is None or (imported and imported.returns is not None) else result
+    # An argument that the contract does not know may ask for another kind of result.
+    is_open = result is None or bool(foreign) or (imported is not None and imported.returns is not None)
+    return m.opaque(*passed.values()) if is_open else result
 
 
 def _misspelt(site: CallSite, keyword: str, meant: str, concrete: Concrete) -> Finding:
@@ -112,6 +116,9 @@ def interpret(
             return
         if imported is None:
             holds = site.rule(rule, given["condition"], {}, _level_of(m.frames[depth:], node))
+        elif _is_all_on_host(bound) and not summary_of(given["condition"]).called.isdisjoint(("on_device", "on_host")):
+            site.unchecked(NO_ACCELERATOR, rule.name)  # The kernel may have a build for the CPU.
+            return
         else:
             holds, place = truth_of(m, given["condition"]), m.site(m.frames[-1], node)
             used = [m.get((m.scope, name)) for name in summary_of(given["condition"]).names]
@@ -130,6 +137,11 @@ def interpret(
         return result
     site.unchecked("the contract ends early")
     return None
+
+
+def _is_all_on_host(arguments: Mapping[str, Value]) -> bool:
+    tensors = [x for x in arguments.values() if isinstance(x, Tensor) and x.library == "torch"]
+    return len(tensors) > 1 and all(x.device == "cpu" for x in tensors)
 
 
 def _level_of(frames: list[Frame], require: ast.Call) -> Level | None:

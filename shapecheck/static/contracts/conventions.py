@@ -72,6 +72,7 @@ def arguments(m: Interpreter, entry: Entry, given: Mapping[str, Any]) -> dict[st
     in_order = len(own) >= len(typical) - 1 and all(
         name not in typical or typical.index(name) == at for at, name in enumerate(own)
     )
+    in_order = in_order and method.default_nodes.keys() >= set(own[len(typical) :])
     in_order = in_order and not (set(own) - set(typical)) & given.keys()
     names = dict(zip(own, typical, strict=False)) if in_order else {}
     return bound | {name: given[names.get(name, name)] for name in bound if names.get(name, name) in given}

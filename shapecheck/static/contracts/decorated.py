@@ -132,7 +132,8 @@ def call(m: Interpreter, function: Function, bound: dict[str, Value]) -> Value:
     """The body is also checked on its own. Where it does not show what the result is, its declaration does."""
     if m.in_contract is not None or (declared := declared_by(m, function)) is None:
         return calls.step_into(m, function, bound)
-    (axes, met), result = _check_call(m, function, declared, bound), ABSENT
+    axes, met = _check_call(m, function, declared, bound)
+    result: Value = ABSENT
     is_refused = any(path == m.path and condition is False for path, condition in met)
     is_shown = any(isinstance(value, Tensor) and _has_known_shapes(value) for value in bound.values())
     is_silent = m.silent or (declared.is_contract and not is_shown and declared.budget is None)

@@ -1,7 +1,7 @@
 """Makes the inputs that an annotation admits."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from shapecheck.core.base import expressions
 from shapecheck.core.specs import specs
@@ -116,7 +116,7 @@ class Generator:
                 if dim.broadcast or key not in axes.sizes:
                     batch = unknown_shape(label, self.sources)
                     t.symbol_of(batch.length).preferred.clear()  # type: ignore[arg-type]
-                batch = batch if dim.broadcast else axes.sizes.setdefault(key, batch)
+                batch = batch if dim.broadcast else cast(Seq, axes.sizes.setdefault(key, batch))
                 continue
             if dim.formula is not None:
                 sizes: Any = [self._computed(dim, key, record)]

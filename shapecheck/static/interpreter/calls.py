@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from shapecheck.core.contracts.callees import LIBRARIES
-from shapecheck.static.interpreter import handlers, objects
+from shapecheck.static.interpreter import declared_classes, handlers, objects
 from shapecheck.static.interpreter.globals import is_pure
 from shapecheck.static.interpreter.interpreter import GRAPH, Doubt, Exhausted, Interpreter, Unmodelled, last_name
 from shapecheck.static.interpreter.state import Frame, PathEnded
@@ -27,6 +27,7 @@ from shapecheck.static.symbolic.values import (
     Value,
     holds_integers,
     is_constant,
+    options_of,
 )
 
 MAX_CALL_DEPTH = 12
@@ -81,6 +82,9 @@ def _call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict[str, Va
         if (capturing := m.globals.reach.capture_calls.get(dotted.rpartition(".")[2])) is not None:
             m.put(GRAPH, capturing)
         return m.call_model(dotted, args, kwargs)
+    held_in = callee.attribute_of if isinstance(callee, Opaque) and m.in_contract is None else None
+    if held_in and (name := declared_classes.kernel_in(m.globals, held_in[1], m.frames[-1].function.source)):
+        return m.call_kernel(name, args, kwargs)
     if method := m.special(callee, "__call__") or m.special(callee, "forward"):
         return call(m, method, args, kwargs)
     raise Unmodelled
@@ -112,8 +116,9 @@ def _unknown_call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict
         is_in_place = name.endswith("_") or name in ("fill", "sort", "copyto")
         m.escape((kwargs.get("out"), (receiver, *args[:1]) if is_in_place else ()))
         is_given = name in ("setattr", "delattr", "next", "exec", "eval", "vars", "shuffle")
-        m.escape(tuple(v for v in given if is_given or isinstance(v, Method | Function | Partial)))
-        result.may_be = tuple(value for value in given if isinstance(value, Box | tuple) and _holds_objects(m, value))
+        options = [option for value in given for option in options_of(value)]
+        m.escape(tuple(v for v in options if is_given or isinstance(v, Method | Function | Partial)))
+        result.may_be = tuple(value for value in options if isinstance(value, Box | tuple) and _holds_objects(m, value))
         return result
     if isinstance(receiver, Opaque) and name in RESHAPING:
         m.reshaped(receiver)

@@ -38,7 +38,8 @@ def evaluate(m: Interpreter, node: ast.ListComp | ast.GeneratorExp | ast.SetComp
                 return run(loops[1:], is_there)
             test = rewriting.without_branches(m.truth(m.evaluate(tests[0])))
             kept = t.all_of(is_there, m.decide(test) or test)
-            return m.split(test, lambda: body(value, kept, tests[1:]), lambda: None)
+            m.split(test, lambda: body(value, kept, tests[1:]), lambda: None)
+            return None
 
         length = len(rows) if isinstance(rows, tuple) else rows.length
         if isinstance(rows, tuple) and len(rows) + len(found) <= MAX_UNROLLED:

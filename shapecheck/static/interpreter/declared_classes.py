@@ -1,4 +1,4 @@
-"""Which class with contracts an unknown object has, as far as the annotations and assignments of a module say."""
+"""Which kernel an unknown value is, or which class with contracts it has, as far as a module's assignments say."""
 
 import ast
 from collections import defaultdict
@@ -27,7 +27,7 @@ def of_attribute(globals: Globals, name: str, source: Source) -> Stated | None:
     """If all classes of the module that state something of an attribute with this name agree."""
 
     def gather() -> dict[str, set[Stated | None]]:
-        found = defaultdict[str, set[Stated | None]](set)
+        found, made = defaultdict[str, set[Stated | None]](set), dict[str, Stated | None]()
         has_classes = any(kernel[0].isupper() and kernel in source.text for kernel in globals.reach.names(source))
         for node in statements(source.tree.body, True) if has_classes else ():
             match node:
@@ -37,10 +37,34 @@ def of_attribute(globals: Globals, name: str, source: Source) -> Stated | None:
                     found[attribute].add(stated_by(globals, func, source))
                 case ast.Expr(ast.Call(ast.Attribute(ast.Attribute(attr=attribute), "append"), [ast.Call(func)])):
                     found[attribute].add((stated := stated_by(globals, func, source)) and (stated[0], True))
+                case ast.Assign([ast.Name(local)], ast.Call(func)):
+                    made[local] = stated_by(globals, func, source)
+                case ast.Expr(ast.Call(ast.Attribute(ast.Attribute(attr=attribute), "append"), [ast.Name(local)])):
+                    found[attribute].add((stated := made.get(local)) and (stated[0], True))
         return found
 
     found = globals.once((source, "attributes"), gather).get(name, ())
     return next(iter(found)) if len(found) == 1 else None
+
+
+def kernel_in(globals: Globals, attribute: str, source: Source) -> str | None:
+    """The kernel that is all that the module ever assigns to an attribute, but for None."""
+
+    def gather() -> dict[str, list[ast.expr]]:
+        found = defaultdict[str, list[ast.expr]](list)
+        for node in statements(source.tree.body, True):
+            match node:
+                case ast.Assign([ast.Attribute(attr=name)], value) if getattr(value, "value", ...) is not None:
+                    is_compiled = isinstance(value, ast.Call) and ast.unparse(value.func) == "torch.compile"
+                    found[name] += getattr(value, "args", [])[:1] if is_compiled else [value]
+        return found
+
+    values = globals.once((source, "assigned"), gather).get(attribute, ()) if globals.reach.names(source) else ()
+    if len(values) != 1 or name_of(values[0]) not in globals.reach.kernels:
+        return None
+    imports = (node for node in statements(source.tree.body, True) if isinstance(node, ast.ImportFrom))
+    homes = {target.dotted for node in imports for name, target in source.imports(node) if name == name_of(values[0])}
+    return globals.contract_of(globals.imported(homes.pop(), source.roots)) if len(homes) == 1 else None
 
 
 def give(value: Opaque, stated: Stated | None) -> None:

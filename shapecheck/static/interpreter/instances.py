@@ -53,6 +53,10 @@ def _initial_fields(
     if not isinstance(init, Function) or not init.positional:
         return {}, []
     bound = unknown_arguments(m, init) | (_defaults(m, init) if by_default else {})
+    for name in init.positional[1:] if objects.is_module(m, cls) else ():
+        if name not in init.default_nodes and isinstance(size := bound[name], Opaque) and size.cls is None:
+            for symbol in t.symbols(size.number):
+                symbol.tags.add(t.Tag.OF_LAYER)
     if keywords := init.node.args.kwarg:
         cast(Opaque, bound[keywords.arg]).children.update({(name,): value for name, value in known.items()})
     try:
@@ -96,14 +100,14 @@ def has_defaults(m: Interpreter, cls: Class) -> bool:
 def make_lasting(m: Interpreter, value: Value, source: Source) -> None:
     """A layer, with all that it holds, keeps what its constructor has assigned and no other code does."""
     for layer in value if isinstance(value, tuple) else options_of(value):
-        if isinstance(layer, Opaque) and (layer.instance_of or "").startswith("torch.nn."):
+        if isinstance(layer, Opaque) and (layer.instance_of or "").startswith(("torch.nn.", "einops.layers.")):
             classes = m.globals.ancestry(layer.cls)[0] if layer.cls else []
             sources = {source, *(cls.source for cls in classes)}
             written, layer.written = layer.written, {}
             for name in written:
                 is_stored = any(name in each.stored_attributes for each in sources)
-                if not is_stored and (held := _constant(m, m.get((layer, name)), name, source)) is not None:
-                    layer.children[name] = held
+                held = None if is_stored else _constant(m, m.get((layer, name)), name, source)
+                layer.children[name] = Opaque(f"{layer.name}.{name}") if held is None else held
 
 
 def _constant(m: Interpreter, value: Value, name: str, source: Source) -> Value:

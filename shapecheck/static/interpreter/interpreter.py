@@ -233,6 +233,7 @@ class Interpreter(State):
         value = self.settle(value)
         if type(value) is not Choice:
             return use(value)
+        self._spend(1 / 4)
         yes, no = self.pure(value.yes, use), self.pure(value.no, use)
         return cast(Merged, cast(object, merge(value.condition, yes, no, value.is_branch)))
 
@@ -385,7 +386,9 @@ class Interpreter(State):
     def escape(self, value: Value, depth: int = 3) -> None:
         """Code that cannot be seen gets hold of a value, and may change it."""
         if isinstance(value, Choice | tuple):
-            for part in value if isinstance(value, tuple) else (value.yes, value.no):
+            parts = {id(part): part for part in (value if isinstance(value, tuple) else (value.yes, value.no))}
+            self._spend(len(parts) / 8)
+            for part in parts.values():
                 self.escape(part, depth)
         elif isinstance(value, Tensor):
             if value.is_placeholder:
@@ -483,10 +486,14 @@ class Interpreter(State):
 
     def at(self, node: ast.AST) -> None:
         made = t.made()  # A step on large terms is more work than one on small ones.
-        self.steps, self._made = self.steps + 1 + (made - self._made) // 8, made
+        self.steps, self._made = self.steps + (made - self._made) // 8, made
+        self._spend(1)
+        self.frames[-1].node = node
+
+    def _spend(self, steps: float) -> None:
+        self.steps += steps
         if self.steps > self.limit:
             raise Exhausted
-        self.frames[-1].node = node
 
 
 def _identity_of(value: Value) -> frozenset[object]:

@@ -97,8 +97,8 @@ def _for(m: Interpreter, node: ast.For | ast.AsyncFor, items: tuple[Value, ...] 
 
     def rest(first: int) -> None:
         def start() -> None:
-            rows = items if isinstance(items, Rows) else Rows(length, lambda _: m.opaque(items, may_be=items))
-            rows = containers.rows(m, Opaque("a list that its loop changes", may_be=(*live,))) if is_changed() else rows
+            held = items if isinstance(items, Rows) else Rows(length, lambda _: m.opaque(items, may_be=items))
+            rows = containers.rows(m, Opaque("a list that its loop changes", may_be=(*live,))) if is_changed() else held
             assert isinstance(rows, Rows)
             index = t.variable("position", "admitted")
             if _can_stop(node):  # An earlier round may end the loop.

@@ -107,7 +107,7 @@ def _unwritten(m: Interpreter, value: Opaque, name: str) -> Value:
     child = value.child(name, f"{value.name}.{name}")
     assert isinstance(child, Opaque)
     child.attribute_of = child.attribute_of or (value, name)
-    if m.frames and m.in_contract is None and child.cls is child.instance_of is child.item is None:
+    if m.frames and m.in_contract is None and not (child.cls or child.instance_of) and child.item is None:
         declared_classes.give(child, declared_classes.of_attribute(m.globals, name, m.frames[-1].function.source))
     if name in ("device", "dtype") and child.kind is None:
         child.kind = name

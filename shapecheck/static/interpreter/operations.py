@@ -7,7 +7,7 @@ from typing import Any
 
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled, identity
 from shapecheck.static.interpreter.state import PathEnded
-from shapecheck.static.symbolic import sequences
+from shapecheck.static.symbolic import bits, sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function, Module
 from shapecheck.static.symbolic.sequences import Seq
@@ -54,6 +54,8 @@ def on_integers(name: str, a: Int, b: Int) -> Int:
         return t.divide(a, b) if name == "floordiv" else t.remainder(a, b)
     if isinstance(b, int) and 0 <= b <= (4 if name == "pow" else 62) and name in ("pow", "lshift", "rshift"):
         return t.product([a] * b) if name == "pow" else a * 2**b if name == "lshift" else t.divide(a, 2**b)
+    if (name == "lshift" or (name == "pow" and t.same(a, 2))) and (power := bits.power_of_two(b)) is not None:
+        return a * power if name == "lshift" else power
     raise Unmodelled
 
 

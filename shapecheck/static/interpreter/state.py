@@ -80,7 +80,7 @@ class State:
         self.open: tuple[object, set[Term]] = None, set()
         self.assumed: list[Assumption] = []
         self.makes_paths = True
-        self.steps = 0
+        self.steps = 0.0
         self.in_contract: int | None = None
 
     def get(self, key: Key) -> Value:
@@ -206,6 +206,7 @@ class State:
         self.path, self.known = mark.path, mark.known
 
     def exit(self, mark: Mark, value: Value = None) -> Exit:
+        self.steps += (len(self.trail) - mark.trail) / 16
         writes = {key: self.memory[key] for key, _ in self.trail[mark.trail :]}
         return Exit(self.path[len(mark.path) :], writes, value)
 

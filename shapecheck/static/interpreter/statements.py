@@ -116,7 +116,7 @@ def _assert(m: Interpreter, node: ast.Assert) -> None:
         case ast.Call(ast.Name("isinstance"), [ast.Name() as subject, kind]):
             stated = declared_classes.stated_by(m.globals, kind, m.scope.function.source)
             for option in options_of(evaluate(m, subject)) if stated else ():
-                if isinstance(option, Opaque) and option.cls is option.instance_of is None:
+                if isinstance(option, Opaque) and not (option.cls or option.instance_of):
                     declared_classes.give(option, stated)
     m.demand(rewriting.without_branches(condition(m, node.test)))
 

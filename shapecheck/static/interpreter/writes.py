@@ -30,9 +30,10 @@ class Write(NamedTuple):
 
 def together(earlier: Write | None, later: Write) -> Write:
     a, b = earlier.kept if earlier else True, later.kept
-    is_plain = isinstance(a, bool) or isinstance(b, bool)
-    kept = (a is not False and b is not False and (b if a is True else a)) if is_plain else a | b
-    return Write(kept, (*(earlier.values if earlier else ()), *later.values))
+    kept = b if a is True else a if b is True else False if a is False or b is False else a | b
+    return Write(
+        kept, (*{id(value): value for value in (*(earlier.values if earlier else ()), *later.values)}.values(),)
+    )
 
 
 @contextlib.contextmanager

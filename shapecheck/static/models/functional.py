@@ -173,7 +173,7 @@ def one_hot(m: Interpreter, tensor: Value, num_classes: Value) -> Tensor:
     x, count = m.tensor(tensor), m.integer(num_classes)
     if t.same(count, -1):
         raise Unmodelled
-    return x.fresh(shape=g.spliced(g.shape_of(m, x), x.rank, 0, [count]), dtype="int64", contiguous=True)
+    return x.fresh(shape=(*g.dims(m, x), count), dtype="int64", contiguous=True)
 
 
 @function(f"{HOME}.cross_entropy", f"{HOME}.nll_loss")

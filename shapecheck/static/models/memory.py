@@ -1,5 +1,7 @@
 """What a new tensor may cost."""
 
+import re
+
 from shapecheck.core.base.findings import Finding
 from shapecheck.core.base.rules import MEMORY_BUDGET
 from shapecheck.core.base.text import counted, show_bytes
@@ -14,6 +16,7 @@ from shapecheck.static.symbolic.terms import Int, Tag
 from shapecheck.static.symbolic.values import Tensor
 
 LONG_CONTEXT = 131_072
+_LENGTHS = re.compile(r"(?<![a-z])len(gth)?s?(?![a-z(])")
 
 
 def _counts_tokens(size: Int) -> bool:
@@ -24,6 +27,19 @@ def _counts_tokens(size: Int) -> bool:
         atom.op in ("branch", "ite") and all(_counts_tokens(side) or t.same(side, 0) for side in atom.args[1:])
         for atom in atoms
     )
+
+
+def _may_be_a_mask(counts: list[t.Symbol], shape: tuple[Int, ...]) -> bool:
+    """A mask is a sum by a maximum, the square of one maximum, or two maxima of lengths.
+
+    Other maxima are rather a height and a width, or with 1 added the number of some ids.
+    """
+    if all(Tag.OF_RECORDS in count.tags and count.name == counts[0].name for count in counts):
+        return False
+    if any(count.name != "max" for count in counts):
+        return True
+    is_square = len(counts) == 1 and sum(isinstance(size, t.Term) and size.op == "var" for size in shape) > 1
+    return is_square or all(any(_LENGTHS.search(each.name) for each in t.inputs([count])) for count in counts)
 
 
 def allocated(m: Interpreter, x: Tensor, is_direct: bool = False) -> Tensor:
@@ -48,9 +64,7 @@ def allocated(m: Interpreter, x: Tensor, is_direct: bool = False) -> Tensor:
         )
     if is_direct and sum(map(_counts_tokens, x.shape)) >= 2:
         tokens = [term for term in parts_of(x.shape) if term.op == "var" and Tag.TOKENS in t.symbol_of(term).tags]
-        symbols = list(map(t.symbol_of, tokens))
-        # A mask is a sum by a maximum. Two maxima over records are rather a height and a width.
-        if all(Tag.OF_RECORDS in symbol.tags and symbol.name == symbols[0].name for symbol in symbols):
+        if not _may_be_a_mask(list(map(t.symbol_of, tokens)), x.shape):
             return x
         model = Model(dict.fromkeys(tokens, LONG_CONTEXT))
         shape = [max(model.value(size), LONG_CONTEXT if _counts_tokens(size) else 1) for size in x.shape]

@@ -6,6 +6,7 @@ from shapecheck.static.interpreter import containers, operations
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.state import PathEnded
 from shapecheck.static.models import iterables
+from shapecheck.static.symbolic import bits
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.sequences import Seq
 from shapecheck.static.symbolic.values import ABSENT, Box, Slice, Value, holds_integers, is_constant
@@ -26,6 +27,8 @@ def method(m: Interpreter, receiver: Value, name: str, args: list[Value], kwargs
         return m.box(tuple(result)) if isinstance(result, list) else result
     if t.is_int(receiver) and name == "item":
         return receiver
+    if t.is_int(receiver) and name == "bit_length" and t.is_known(receiver):
+        return receiver.bit_length() if isinstance(receiver, int) else bits.length(receiver)
     if isinstance(receiver, tuple) and name == "numel":
         return t.product(map(m.integer, receiver))
     if not isinstance(receiver, Box):

@@ -40,7 +40,7 @@ def matmul(m: Interpreter, x: Tensor, other: Value) -> Tensor:
     y = m.tensor(other)
     if not isinstance(shape := g.shape_of(m, x), tuple) and t.same(y.rank, 2):
         contract(m, x, y, x.size(-1), y.size(0))
-        return result(m, x, y, g.spliced(shape, x.rank - 1, 1, [y.size(1)]))
+        return result(m, x, y, g.spliced(shape, g.rank(shape) - 1, 1, [y.size(1)]))
     a, b = _known(m, x, y)
     m.check(bool(a and b), rules.AXIS, "{input} and {other} each need an axis", input=x, other=y)
     contract(m, x, y, a[-1], b[-2:][0])

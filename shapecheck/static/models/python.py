@@ -139,3 +139,8 @@ def _rule(args: tuple[Value, ...], kwargs: dict[str, Value]) -> Value:
         return Rule(*texts, **{name: value for name, value in kwargs.items() if isinstance(value, str)})  # type: ignore[arg-type]
     except (ContractError, TypeError):
         raise Unmodelled from None
+
+
+@function("torch.compile")
+def compiled(m: Interpreter, model: Value, **options: Value) -> Value:
+    return model

@@ -1,8 +1,10 @@
 """Operations that pick, sort or move entries and axes."""
 
+import functools
+
 from shapecheck.static.interpreter import objects
 from shapecheck.static.interpreter.interpreter import Doubt, Interpreter, Unmodelled
-from shapecheck.static.models import arithmetic, products, rules, shaping
+from shapecheck.static.models import arithmetic, rules, shaping
 from shapecheck.static.models import geometry as g
 from shapecheck.static.models.registry import operation
 from shapecheck.static.symbolic import terms as t
@@ -65,6 +67,9 @@ def movedim(m: Interpreter, x: Tensor, source: Value, destination: Value) -> Ten
     return shaping.permute(m, x, tuple(order))
 
 
-@operation("addmm baddbmm")
-def added(m: Interpreter, x: Tensor, first: Value, second: Value, **factors: Value) -> Value:
-    return arithmetic.operate(m, "add", products.matmul(m, m.tensor(first), second), x)
+def _added(product: str, m: Interpreter, x: Tensor, first: Value, second: Value, **factors: Value) -> Value:
+    return arithmetic.operate(m, "add", m.call_method(m.tensor(first), product, [second], {}), x)
+
+
+operation("addmm")(functools.partial(_added, "mm"))
+operation("baddbmm")(functools.partial(_added, "bmm"))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from typing import cast
 
 from shapecheck.core.values.dtypes import ITEMSIZE
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
@@ -20,7 +21,9 @@ def _reshaped(m: Interpreter, x: Tensor, sizes: tuple[Int, ...], is_view: bool) 
         is_given = isinstance(size, t.Term) and all(Tag.PARAMETER in s.tags for s in t.inputs(size.symbols))
         if is_given and t.is_known(size) and m.decide(t.equal(size, -1)) is None:
             inferred, again = (*sizes[:at], -1, *sizes[at + 1 :]), functools.partial(_reshaped, m, x, is_view=is_view)
-            return m.split(t.equal(size, -1), lambda: again(inferred), lambda: again(sizes))  # noqa: B023
+            return cast(
+                Tensor, m.split(t.equal(size, -1), functools.partial(again, inferred), functools.partial(again, sizes))
+            )
     count, free = g.numel(m, x), [at for at, size in enumerate(sizes) if t.same(size, -1)]
     given = t.product(size for size in sizes if not t.same(size, -1))
     if free:

@@ -203,7 +203,7 @@ def _closed(source: Source, seeds: Iterable[str]) -> frozenset[str]:
             uses += [(alias.asname, frozenset([alias.name])) for alias in node.names if alias.asname]
         elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value is not None:
             value = node.value
-            if isinstance(value, ast.Call) and name_of(value.func) == "partial" and value.args:
+            if isinstance(value, ast.Call) and name_of(value.func) in ("partial", "compile") and value.args:
                 value = value.args[0]
             if isinstance(value, ast.Subscript | ast.BinOp) and "jaxtyping" in source.text:
                 uses += [(name_of(target), summary_of(value).names) for target in targets_of(node)]

@@ -1,6 +1,7 @@
 """Walks syntax trees, and sums up what they mention."""
 
 import ast
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,19 +14,36 @@ _READERS = frozenset({"len", "sum", "max", "min", "sorted", "list", "tuple", "zi
 def children(node: ast.AST) -> list[ast.AST]:
     """`ast.iter_child_nodes`, but quicker, and without the leaves that only say load or store."""
     found: list[ast.AST] = []
-    for name in node._fields if type(node) not in (ast.Name, ast.Constant) else ():
+    _add_children(node, found)
+    return found
+
+
+def _add_children(node: ast.AST, found: list[ast.AST]) -> None:
+    for name in _BRANCHES[type(node)]:
         value = getattr(node, name, None)
         if type(value) is list:
-            found += [item for item in value if isinstance(item, ast.AST)]
-        elif isinstance(value, ast.AST) and value._fields:
+            found += filter(None, value) if None in value else value
+        elif value is not None:
             found.append(value)
-    return found
+
+
+class _Branches(dict[type[ast.AST], tuple[str, ...]]):
+    """The fields of each kind of node that hold other nodes, by the grammar in its docstring."""
+
+    def __missing__(self, kind: type[ast.AST]) -> tuple[str, ...]:
+        fields = re.findall(r"(\w+)[*?]* (\w+)[,)]", kind.__doc__ or "")
+        return self.setdefault(kind, tuple(name for held, name in fields if held not in _LEAVES))
+
+
+_LEAVES = frozenset("identifier string constant int expr_context boolop operator unaryop cmpop".split())
+_BRANCHES = _Branches()
 
 
 def descendants(node: ast.AST) -> list[ast.AST]:
     found = [node]
     for each in found:
-        found += children(each)
+        if type(each) is not ast.Name:
+            _add_children(each, found)
     return found
 
 

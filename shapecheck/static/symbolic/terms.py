@@ -22,6 +22,7 @@ class Tag(enum.StrEnum):
     AXIS = "an axis of an annotation"
     INDEX = "a position in a sequence"
     MODEL = "a size of the model"
+    OF_LAYER = "an argument that a layer's constructor must be given"
     NAMED = "an axis of an annotation that need not admit every size"
     NUMEL = "the number of elements in a tensor of unknown rank"
     OF_RECORDS = "a sum or maximum over parts of records"

@@ -168,7 +168,8 @@ class Tensor:
     def is_contiguous(self) -> Bool:
         if self.as_laid_out is True:
             return self.contiguous
-        return t.pick(self.as_laid_out, self.contiguous, self.notes.setdefault("layout", unknown_layout()))
+        otherwise: Bool = self.notes.setdefault("layout", unknown_layout())
+        return t.pick(self.as_laid_out, self.contiguous, otherwise)
 
     def fresh(self, **changes: Any) -> Tensor:
         """A new tensor like this one, whose contents are unknown."""

@@ -27,6 +27,13 @@ class _WithValues(Described):
         return super().contents() if self.values is None else np.array(self.values)
 
 
+class _WithGaps(_WithValues):
+    """It is known not to be contiguous, and its strides are only an example of that."""
+
+    __slots__ = ()
+    has_known_strides = False
+
+
 def terms_of(value: Any, depth: int = 3) -> tuple[list[Any], list[Bool]]:
     """The terms whose values a counterexample needs, and what would keep it small."""
     found: list[Any] = []
@@ -116,14 +123,13 @@ class Concretiser:
         dtype, values = self._dtype(x.dtype), None
         if x.values is not None and len(shape) <= 1 and "int" in dtype and (not shape or shape[0] <= MAX_ITEMS):
             values = list(self(x.values)) if shape else self(x.values.at(0))
-        strides = self(x.strides) if x.strides else None
+        strides, kind = self(x.strides) if x.strides else None, _WithValues
         if strides is None and not self(x.contiguous):
+            kind = _WithGaps
             shape = [max(size, 1) for size in shape]
             shape[:1] = [2] if shape and max(shape) == 1 else shape[:1]
             strides = tuple(2 * stride for stride in Described(shape, dtype).stride())
-        result = _WithValues(
-            shape, dtype, values, strides, "cpu" if self(x.device) == "cpu" else None, x.library or "torch"
-        )
+        result = kind(shape, dtype, values, strides, "cpu" if self(x.device) == "cpu" else None, x.library or "torch")
         if x.origin is not None:
             result.origin = Call(x.origin.name, {name: self(value) for name, value in x.origin.passed.items()})
         return result

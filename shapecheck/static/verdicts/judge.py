@@ -97,13 +97,14 @@ class Judge:
         symbols = closure(t.symbols(obligation.condition, obligation.guard, *obligation.path))
         extra += [condition for symbol in symbols for condition in symbol.believed]
         failure, proviso = Search(self.solver, obligation, records, extra).failure(), None
-        if failure is None and (axes := _named_axes(obligation)):
-            apart = [t.negate(t.equal(a, b)) for a, b in itertools.combinations(axes, 2)]
-            failure = Search(
-                self.solver, obligation, records, [*extra, *apart, *(t.below(1, a) for a in axes)]
-            ).failure()
+        axes, sizes = (_tagged(obligation, tag) for tag in (Tag.NAMED, Tag.OF_LAYER))
+        if failure is None and axes:
+            failure = Search(self.solver, obligation, records, [*extra, *_apart(axes, 1)]).failure()
             needs_none = obligation.admits_all or obligation.rule.level == "warning"
             proviso = None if needs_none else "for sizes that the annotations allow"
+        if failure is None and sizes and obligation.counted and not obligation.is_kernel:
+            failure = Search(self.solver, obligation, records, [*extra, *_apart(axes, 1), *_apart(sizes, 2)]).failure()
+            proviso = "unless the layer is built with equal or tiny sizes"
         searched = self.solver.asked
         self.spent[key] += searched - asked
         if failure is None:
@@ -133,9 +134,14 @@ class Judge:
         return Problem(obligation.sites[-1], finding, [], example, conditions, case)
 
 
-def _named_axes(obligation: Obligation) -> list[t.Term]:
-    """An annotation may leave out that an axis has some size. It does say that two axes need not be equal, or 1."""
-    return [leaf for leaf in leaves_of(obligation.condition) if Tag.NAMED in t.symbol_of(leaf).tags]
+def _tagged(obligation: Obligation, tag: Tag) -> list[t.Term]:
+    return [leaf for leaf in leaves_of(obligation.condition) if tag in t.symbol_of(leaf).tags and not leaf.is_bool]
+
+
+def _apart(sizes: list[t.Term], above: int) -> list[t.Bool]:
+    """Code may leave out that a size has some value. Its names do say that two sizes need not be equal, or tiny."""
+    differ = [t.negate(t.equal(a, b)) for a, b in itertools.combinations(sizes, 2)]
+    return [*differ, *(t.below(above, size) for size in sizes)]
 
 
 def _plain(value: Any) -> Any:

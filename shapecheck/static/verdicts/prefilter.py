@@ -39,6 +39,7 @@ def _unknowns(term: Term) -> list[_Leaves]:
             Tag.INDEX in symbol.tags
             or Tag.OPTIONS in symbol.tags
             or Tag.NAMED in symbol.tags
+            or Tag.OF_LAYER in symbol.tags
             or symbol.least is not None
             or not sources
             or any(s.kind == "admitted" for s in sources)

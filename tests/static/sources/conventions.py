@@ -34,6 +34,17 @@ class LongRope(DeepseekScalingRotaryEmbedding):
         self.cos_sin_cache = table_of(max_position_embeddings * scaling_factor, rotary_dim)
 
 
+class RegrownRope(DeepseekScalingRotaryEmbedding):
+    def __init__(self, head_size, rotary_dim, max_position_embeddings, scaling_factor):
+        self.rows = max_position_embeddings
+        self.cos_sin_cache = table_of(self.rows * scaling_factor, rotary_dim)
+
+    def forward(self, positions, query, key, max_seq_len=None):
+        if max_seq_len is not None and max_seq_len > self.rows:
+            self.cos_sin_cache = table_of(max_seq_len * self.scaling_factor, self.rotary_dim)
+        return query, key  # error: rotary-table-too-long
+
+
 class TileAttentionMaskBuilder:
     def get_attn_mask(self, max_seq_len, dtype):
         if max_seq_len <= 128:

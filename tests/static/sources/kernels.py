@@ -84,6 +84,8 @@ def tests_options_that_are_not_known(q, k, v, table, **options):
 
 def tiles(sizes, ranges, requests, new, old):
     torch.zeros(max(height for height, _ in sizes), max(width for _, width in sizes))
+    torch.zeros(max(new) + 1, max(new) + 1), torch.zeros(max(new), max(old))
+    torch.zeros(max(sizes.query_lens), max(sizes.seq_lens))  # warning: quadratic-allocation
     labels = sum(end - start for start, end in ranges)
     torch.zeros(labels, labels)
     torch.zeros(sum(q for q, _ in requests), max(k for _, k in requests))  # warning: quadratic-allocation

@@ -10,9 +10,9 @@ from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.sparse import arithmetic, checks
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import unwritten
-from shapecheck.vocabulary import Array, chip, dtype, not_covered, on_device, tensor
+from shapecheck.vocabulary import Array, chip, dtype, not_covered, on_device, tensor, unknown
 
-PLAIN = "torch_npu.npu_lightning_indexer"
+PLAIN, OWN = "torch_npu.npu_lightning_indexer", "torch.ops._C_ascend.npu_lightning_indexer"
 QUANTISED = "torch_npu.npu_quant_lightning_indexer"
 OWN_QUANTISED = "torch.ops._C_ascend.npu_lightning_indexer_quant"
 
@@ -59,7 +59,9 @@ def check_quantised(query: Array, key: Array, weights: Array, query_scale: Array
         require(dtype(query_scale) == "float32", DTYPES)
 
 
-@contract_for(PLAIN, aliases=["torch.ops.npu.npu_lightning_indexer", "torch.ops._C_ascend.npu_lightning_indexer"])
+# vllm-ascend's own operator gave the indices alone in its older releases.
+@contract_for(OWN, returns=(tensor((unknown("tokens"), 1, unknown("count")), "int32"), unknown("the values")))
+@contract_for(PLAIN, aliases=["torch.ops.npu.npu_lightning_indexer"])
 def npu_lightning_indexer(
     query: Float[Array, "..."],
     key: Float[Array, "..."],
@@ -185,6 +187,7 @@ def pick(
     return out
 
 
+@reference_for(OWN)
 @reference_for(PLAIN)
 def compute(
     query: Array,

@@ -126,7 +126,7 @@ def flash_attn_varlen_func(
     tokens, heads, width = q.shape
     batch = len(cu_seqlens_q) - 1
     # Every version asks this, so it is decided where the source does not show which one runs.
-    require(out is None or out.shape[:1] == (tokens,), flash.OUTPUT, stop=True)
+    require(out is None or out.shape[0] == tokens, flash.OUTPUT, stop=True)
     require(block_table is None or block_table.shape[0] == batch, flash.TABLE_ROWS, stop=True)
     require(fa_version in (2, 3, 4), flash.UNSUPPORTED, stop=True)
     if fa_version == 4:

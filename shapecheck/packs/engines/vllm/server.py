@@ -84,6 +84,8 @@ class VllmServer(Server):
         from vllm.lora.request import LoRARequest
 
         fixed = {"max_tokens": count, "ignore_eos": True, "detokenize": False, "logprobs": self._logprobs}
+        if self._logprobs is None:  # The configuration allows no scores.
+            sampling = {name: value for name, value in sampling.items() if name != "prompt_logprobs"}
         options = SamplingParams(**{"temperature": 0, **sampling}, **fixed)
         adapter = LoRARequest("adapter", 1, str(self._adapter)) if self._adapter and is_adapted else None
         self._engine.add_request(str(number), {"prompt_token_ids": prompt}, options, lora_request=adapter)
