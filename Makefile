@@ -44,7 +44,8 @@ format: .venv/installed
 	$(BIN)/ruff format .
 
 docs: .venv/installed
-	$(BIN)/python docs/make_rules.py > docs/rules.md
+	$(BIN)/python docs/make_rules.py
+	$(BIN)/python docs/make_examples.py > examples.tmp && mv examples.tmp shapecheck/cli/examples.json
 
 bench: .venv/installed
 	$(BIN)/python benchmarks/contract.py

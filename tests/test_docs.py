@@ -25,7 +25,7 @@ from shapecheck.cli.main import main
 from shapecheck.core.base import settings
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
 NEED_NEWER_TORCH = ["docs/guards.md", "examples/model/README.md", "examples/own_kernel/README.md"]
 BLOCK = re.compile(r"(?ms)^```(\w*)\n(.*?)^```$")
 
@@ -104,5 +104,5 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_the_rule_reference_is_current():
-    page = runpy.run_path(str(ROOT / "docs" / "make_rules.py"))["page"]()
-    assert page == (ROOT / "docs" / "rules.md").read_text(), "run `make docs`"
+    for name, page in runpy.run_path(str(ROOT / "docs" / "make_rules.py"))["pages"]().items():
+        assert page == (ROOT / "docs" / name).read_text(), "run `make docs`"

@@ -8,8 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from shapecheck.cli import catalogue
 from shapecheck.core.base.findings import Finding
 from shapecheck.core.base.judgement import short_path
+from shapecheck.core.base.rules import Rule
 from shapecheck.core.base.text import printable
 from shapecheck.static.source.index import Site
 
@@ -44,8 +46,8 @@ def sarif_location(site: Site) -> dict[str, Any]:
 
 
 def sarif_message(text: str) -> dict[str, str]:
-    """SARIF reads `[text](target)` as a link."""
-    return {"text": text.replace("](", "]\\(")}
+    """SARIF reads `[text](target)` as a link, and `{0}` as a placeholder."""
+    return {"text": text.replace("](", "]\\(").replace("{", "{{").replace("}", "}}")}
 
 
 def sarif_result(finding: Finding, route: Sequence[Site], lines: Sequence[str]) -> dict[str, Any]:
@@ -59,9 +61,18 @@ def sarif_result(finding: Finding, route: Sequence[Site], lines: Sequence[str]) 
     }
 
 
+def _descriptor(name: str, known: Mapping[str, catalogue.Entry], hint: str) -> dict[str, Any]:
+    """A rule that no pack has is the project's own, and most often its text."""
+    rule = known[name].rule if name in known else Rule(name, f"the rule {name} holds")
+    full = "; ".join(filter(None, (rule.reason, rule.source)))
+    texts = {"shortDescription": rule.reason or name, "fullDescription": full or name, "help": hint or full or name}
+    return {"id": name} | {key: sarif_message(text) for key, text in texts.items()}
+
+
 def sarif(results: list[dict[str, Any]], hints: Mapping[str, str], faults: Sequence[str], summary: object) -> str:
     """`hints` has one for each rule that occurs."""
-    rules = [{"id": rule, **({"help": {"text": hint}} if hint else {})} for rule, hint in sorted(hints.items())]
+    known = catalogue.entries() if hints else {}
+    rules = [_descriptor(rule, known, hint) for rule, hint in sorted(hints.items())]
     notes = [{"level": "error", "message": sarif_message(short_path(text))} for text in faults]
     run = {
         "tool": {"driver": {"name": "shapecheck", "version": metadata.version("shapecheck"), "rules": rules}},

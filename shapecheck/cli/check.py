@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from shapecheck.cli import output
 from shapecheck.core.base import settings
 from shapecheck.core.base.judgement import short_path
 from shapecheck.core.base.text import counted, printable, read_text
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     "--save-cases", type=click.Path(path_type=Path), help="Save counterexamples as case files in this folder."
 )
 @click.option("--no-cache", is_flag=True, help="Neither read nor write .shapecheck_cache.")
+@output.fail_on
 def check(
     paths: tuple[Path, ...],
     form: str,
@@ -43,6 +45,7 @@ def check(
     update_baseline: bool,
     save_cases: Path | None,
     no_cache: bool,
+    fail_on: str,
 ) -> None:
     """Check Python files, or the files in folders, without running or importing them."""
     from shapecheck.cli import reports
@@ -72,8 +75,8 @@ def check(
     click.echo(reports.FORMATS[form](results, undecided))
     for message in (*notes, *results.errors, *results.faults):
         click.echo(printable(f"shapecheck: {short_path(message)}"), err=True)
-    has_errors = any(problem.finding.level == "error" for problem in results.problems)
-    raise SystemExit(2 if results.errors or results.faults else int(has_errors))
+    fails = any(problem.finding.level in ("error", fail_on) for problem in results.problems)
+    raise SystemExit(2 if results.errors or results.faults else int(fails))
 
 
 def _unread_settings(paths: tuple[Path, ...], in_use: Path | None) -> Iterator[str]:

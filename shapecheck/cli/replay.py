@@ -20,9 +20,10 @@ from shapecheck.standins import installation
 @click.command()
 @click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
 @click.option("--format", "form", type=click.Choice(["text", "json"]), default="text", show_default=True)
-def replay(paths: tuple[Path, ...], form: str) -> None:
+@click.option("--contracts", metavar="MODULE", multiple=True, help="Import this module of contracts too.")
+def replay(paths: tuple[Path, ...], form: str, contracts: tuple[str, ...]) -> None:
     """Judge case files, or the cases in folders, against what each expects."""
-    installation.load_contracts()
+    installation.load_contracts(contracts)
     outcomes = list(_outcomes(paths))
     unread = [outcome for outcome in outcomes if outcome.error is not None]
     differing = [outcome for outcome in outcomes if outcome.error is None and outcome.difference()]

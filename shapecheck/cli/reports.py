@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from shapecheck.cli import annotations
-from shapecheck.cli.output import finding_data, finding_text
+from shapecheck.cli.output import finding_data, finding_text, value_text
 from shapecheck.core.base.judgement import short_path
 from shapecheck.core.base.text import counted, printable
 from shapecheck.static.source.index import Site
@@ -54,16 +54,8 @@ def _summary_text(results: Results) -> str:
     ) + ("" if results.accepted is None else f"; {counted(results.accepted, 'finding')} in the baseline")
 
 
-def _value(value: Any) -> str:
-    if isinstance(value, dict) and "tensor" in value:
-        return f"{value['dtype']}{value['tensor']}"
-    if isinstance(value, list):
-        return f"[{', '.join([*map(_value, value[:8]), *['...'] * (len(value) > 8)])}]"
-    return "<an object>" if isinstance(value, dict) else repr(value)
-
-
 def _details(problem: Problem) -> list[str]:
-    example = "   ".join(f"{name} = {_value(value)}" for name, value in problem.counterexample.items())
+    example = "   ".join(f"{name} = {value_text(value)}" for name, value in problem.counterexample.items())
     return [
         *([f"for example: {example}"] if example else []),
         *dict.fromkeys(f"when {text}   ({_place(site)})" for site, text in problem.conditions),

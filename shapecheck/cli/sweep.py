@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from shapecheck.cli import output
 from shapecheck.core.base import settings
 from shapecheck.core.base.judgement import short_path
 from shapecheck.core.base.text import counted, printable
@@ -38,7 +39,7 @@ def _say(text: str) -> None:
 @click.option("--since", metavar="REF", help="Run only scenarios that reach lines changed since REF.")
 @click.option("--baseline", type=click.Path(path_type=Path), help="Do not report the findings that this file holds.")
 @click.option("--update-baseline", is_flag=True, help="Write the present findings to the baseline first.")
-@click.option("--fail-fast", is_flag=True, help="Stop at the first new error.")
+@click.option("--fail-fast", is_flag=True, help="Stop at the first new finding that fails the sweep.")
 @click.option("--jobs", type=click.IntRange(1), help="How many engines run at once.  [default: the cores, at most 8]")
 @click.option("--shard", metavar="I/N", default="1/1", callback=_shard, help="Run one part of N, from 1.")
 @click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="For the schedules of --time.")
@@ -46,6 +47,7 @@ def _say(text: str) -> None:
 @click.option(
     "--format", "form", type=click.Choice(["text", "json", "github", "sarif"]), default="text", show_default=True
 )
+@output.fail_on
 def sweep(
     path: Path | None,
     engine: str | None,
@@ -61,6 +63,7 @@ def sweep(
     seed: int,
     seconds: float,
     form: str,
+    fail_on: str,
 ) -> None:
     """Run an unedited engine on the CPU, through many configurations and schedules, and report what fails.
 
@@ -96,7 +99,8 @@ def sweep(
                 _say(report.add(scenario, outcome))
                 if target.is_checkout and scenario in planned:
                     reach.store(scenario, outcome)
-                if fail_fast and not update_baseline and report.new()[scenario].errors:
+                new = report.new()[scenario]
+                if fail_fast and not update_baseline and (new.failures if fail_on == "warning" else new.errors):
                     break
         if accepted and update_baseline:
             accepted.update(report.outcomes)
@@ -120,7 +124,7 @@ def sweep(
     click.echo(sweep_report.FORMATS[form](report))
     for note in report.notes:
         _say(f"shapecheck: {note}")
-    raise SystemExit(2 if report.notes else int(any(cause.is_error for cause in report.causes)))
+    raise SystemExit(2 if report.notes else int(any(cause.is_error or fail_on == "warning" for cause in report.causes)))
 
 
 def _cores() -> int:

@@ -26,8 +26,11 @@ class _Entry:
 class Baseline:
     def __init__(self, file: Path, engine: str, must_exist: bool) -> None:
         self._file, self._engine = file, engine
-        with baselines.reading(file, must_exist) as self._stored:
-            own = self._stored.get("sweep", {}).get(engine, {"judged": [], "findings": []})
+        self._read(must_exist)
+
+    def _read(self, must_exist: bool) -> None:
+        with baselines.reading(self._file, must_exist) as self._stored:
+            own = self._stored.get("sweep", {}).get(self._engine, {"judged": [], "findings": []})
             self._judged = set(own["judged"])
             self._entries = [
                 _Entry(tuple(entry[name] for name in _FIELDS), list(entry["features"]), dict(entry["scenarios"]))
@@ -44,6 +47,10 @@ class Baseline:
 
     def update(self, outcomes: Mapping[Scenario, Outcome]) -> None:
         """What it holds about scenarios that were not judged now is kept."""
+        baselines.update(self._file, lambda: self._updated(outcomes))
+
+    def _updated(self, outcomes: Mapping[Scenario, Outcome]) -> dict[str, Any]:
+        self._read(must_exist=False)
         judged = {scenario.name for scenario, outcome in outcomes.items() if outcome.verdict != "unsupported"}
         for entry in self._entries:
             entry.scenarios = {name: where for name, where in entry.scenarios.items() if name not in judged}
@@ -55,7 +62,7 @@ class Baseline:
         self._entries = sorted((each for each in self._entries if each.scenarios), key=lambda e: (e.cause, e.features))
         self._judged |= judged
         own = {"findings": list(map(_written, self._entries)), "judged": sorted(self._judged)}
-        baselines.write(self._file, self._stored | {"sweep": self._stored.get("sweep", {}) | {self._engine: own}})
+        return self._stored | {"sweep": self._stored.get("sweep", {}) | {self._engine: own}}
 
 
 def _written(entry: _Entry) -> dict[str, Any]:

@@ -6,8 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 from shapecheck.core.base.counts import Counts
 from shapecheck.core.base.findings import Finding
+from shapecheck.core.base.rules import Rule
 
 EXCEPTION, WRONG_OUTPUT, HANG = "engine-exception", "wrong-output", "hang"
+RULES = (
+    Rule(EXCEPTION, "the engine serves a valid schedule without an exception", hint="start at the last frame shown"),
+    Rule(WRONG_OUTPUT, "the engine's tokens are those of a plain model", hint="look at slots, positions and masks"),
+    Rule(HANG, "each request is finished in time", hint="look for a rank or a request that is never scheduled"),
+)
 # The lines that ran, by the file's name below the engine's folder.
 Lines = dict[str, set[int]]
 

@@ -1,5 +1,6 @@
 """What holds for every rule of every built-in pack."""
 
+import dataclasses
 import sys
 from collections import Counter
 
@@ -52,7 +53,9 @@ def test_every_rule_has_a_hint_and_a_source(rules):
 
 
 def test_no_two_rules_share_a_name(rules):
-    assert [name for name, count in Counter(rule.name for rule in rules).items() if count > 1] == []
+    """Each kernel may give a rule its own messages."""
+    distinct = {dataclasses.replace(rule, messages=()) for rule in rules}
+    assert [name for name, count in Counter(rule.name for rule in distinct).items() if count > 1] == []
 
 
 def test_every_reference_fits_its_contract():

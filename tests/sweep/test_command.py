@@ -30,7 +30,7 @@ def test_a_right_engine_passes_and_only_changed_code_is_swept_again(toy):
     assert (code, report["findings"]) == (0, [])
     assert found.pop("eager+chunked/chunks") == ("unsupported", "the schedule did not reach its aim: chunk")
     assert found.pop("eager+window/window-edge") == ("unsupported", "the engine refuses it: no windows")
-    assert len(found) == 8 and set(found.values()) == {("pass", "")}
+    assert len(found) == 9 and set(found.values()) == {("pass", "")}
     assert toy.git("status --porcelain") == ""
 
     toy.file.write_text(toy.file.read_text().replace("list(tokens)", "[*tokens]").replace("return 1", "return 2"))

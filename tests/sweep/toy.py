@@ -29,7 +29,10 @@ def never_called():
     return 1
 """
 PACK = """
+import torch
+
 from shapecheck.sweep import Engine, Refused, Server, Step
+from shapecheck.sweep.oracles import _penalised
 
 
 class Toy(Server):
@@ -39,9 +42,13 @@ class Toy(Server):
         super().__init__()
         self.limits, self.model, self.waiting = limits, runner.load(path), {}
         self.attention = self.drafter = runner.next_row
+        self.sampling = {}
 
     def add(self, number, prompt, count, sampling, is_adapted):
-        self.waiting[number] = prompt, count, []
+        self.waiting[number], self.sampling[number] = (prompt, count, []), sampling
+        if "prompt_logprobs" in sampling:
+            rows = self.model(torch.tensor([prompt])).logits[0].log_softmax(-1)
+            self.scores[number] = [{token: row[token].item()} for token, row in zip(prompt[1:], rows)]
 
     def is_busy(self):
         return bool(self.waiting)
@@ -52,7 +59,9 @@ class Toy(Server):
         for number, (prompt, count, made) in batch:
             tokens = prompt + [token for token, _ in made]
             row = self.attention(self.model, tokens, len(batch))
-            made.append((best := int(row.argmax()), {best: row[best].item()}))
+            logits = self.model(torch.tensor([tokens])).logits[0, -1]
+            drawn = _penalised(logits, tokens, len(prompt)) if "presence_penalty" in self.sampling[number] else row
+            made.append((best := int(drawn.argmax()), {best: row[best].item()}))
             step.scheduled[number] = (len(tokens) - 1, 1) if len(made) > 1 else (0, len(tokens))
             step.sampled[number] = [best]
             if len(made) == count:
