@@ -122,9 +122,9 @@ def main():
     for name, cost in call.items():
         decorating = f"{decoration[name]:8.0f} µs to decorate" if name in decoration else ""
         print(f"{name:35}{cost:8.2f} µs a call{decorating}")
-    print(f"shapecheck / hand-written: {call['shapecheck'] / call['hand-written']:.2f} (target: at most 1.15)")
+    print(f"shapecheck / hand-written: {call['shapecheck'] / call['hand-written']:.2f}")
     lead = call["jaxtyping + beartype"] / call["shapecheck"]
-    print(f"jaxtyping + beartype / shapecheck: {lead:.0f} (target: at least 80)")
+    print(f"jaxtyping + beartype / shapecheck: {lead:.0f}")
 
 
 if __name__ == "__main__":

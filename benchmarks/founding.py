@@ -64,6 +64,16 @@ BUGS = [
         stays=True,
     ),
     Bug(
+        name="vllm-ascend#1551",
+        clone="vllm_ascend",
+        fix="129a472935",
+        file="vllm_ascend/ops/rotary_embedding.py",
+        function="native_rope_deepseek_forward",
+        rule="rotary-table-too-long",
+        level="error",
+        stays=False,
+    ),
+    Bug(
         name="vllm-gaudi#432",
         clone="vllm_gaudi",
         fix="271ce850",

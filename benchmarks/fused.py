@@ -123,8 +123,8 @@ def main():
     rows += [(f"{name}, torch._dynamo imported", later[name], later[peer]) for name in (small, through_operator)]
     for name, each, beside in rows:
         print(f"{name:55}{min(each):8.1f} µs a call{ratio(each, beside):8.2f} times jaxtyping + beartype")
-    print(f"{small} / jaxtyping + beartype: {ratio(times[small], times[peer]):.2f} (target: below 1)")
-    print(f"{large} / {small}: {ratio(times[large], times[small]):.1f} (target: at most 10)")
+    print(f"{small} / jaxtyping + beartype: {ratio(times[small], times[peer]):.2f}")
+    print(f"{large} / {small}: {ratio(times[large], times[small]):.1f}")
 
 
 if __name__ == "__main__":

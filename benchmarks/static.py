@@ -14,7 +14,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import mutants
+import call_mutants
 import trees
 
 HEAD, BEFORE_5397 = "182b75ea84", "bc5b7a5fb5^"
@@ -52,7 +52,7 @@ def precision(clones):
 def reach(clones):
     with trees.extracted(clones["vllm-ascend"], HEAD, "vllm_ascend") as folder:
         report, _ = trees.check(folder, "--no-cache", "--undecided", "vllm_ascend")
-        spelt = sum(len(list(mutants.kernel_calls(ast.parse(file.read_bytes())))) for file in folder.rglob("*.py"))
+        spelt = sum(len(list(call_mutants.kernel_calls(ast.parse(file.read_bytes())))) for file in folder.rglob("*.py"))
     summary = report["summary"]
     missed = [entry for entry in report["undecided"] if entry["reason"].startswith(("no path", "the budget of steps"))]
     decided = summary["proved"] + summary["violated"]
@@ -64,17 +64,17 @@ def sensitivity(clones):
     """All calls are mutated at once. A mutant is caught if its call gets a finding of a rule that it did not have."""
     with trees.extracted(clones["vllm-ascend"], HEAD, "vllm_ascend") as folder:
         sources = {file: file.read_bytes() for file in sorted(folder.rglob("*.py"))}
-        sources = {file: text for file, text in sources.items() if any(mutants.kernel_calls(ast.parse(text)))}
+        sources = {file: text for file, text in sources.items() if any(call_mutants.kernel_calls(ast.parse(text)))}
 
         def findings():
             report, _ = trees.check(folder, "--no-cache", *sources)
             return {(folder / f["path"], f["line"], f["rule"]) for f in report["findings"]}
 
         before = findings()
-        for mutation in mutants.MUTATIONS:
+        for mutation in call_mutants.MUTATIONS:
             sites = set()
             for file, text in sources.items():
-                changed, lines = mutants.mutated(text, mutation)
+                changed, lines = call_mutants.mutated(text, mutation)
                 file.write_bytes(changed)
                 sites |= {(file, line) for line in lines}
             caught = sites & {(file, line) for file, line, _ in findings() - before}
