@@ -200,7 +200,8 @@ class Globals:
         if isinstance(binding, ast.ClassDef):
             return self.cls(binding, source, qualname)
         if owner is not None and _ENUMS & set(self.ancestry(owner)[1]):
-            return Named(qualname)
+            number = getattr(getattr(binding, "value", None), "value", None)
+            return number if type(number) is int and "IntEnum" in self.ancestry(owner)[1] else Named(qualname)
         if not isinstance(binding, ast.Assign | ast.AnnAssign) or (assigned := binding.value) is None:
             return Opaque(qualname, t.OUTSIDE)
         target = binding.targets[0] if isinstance(binding, ast.Assign) else binding.target

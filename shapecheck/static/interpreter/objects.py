@@ -72,6 +72,8 @@ def _attribute(m: Interpreter, value: Value, name: str) -> Value:
             "is_floating_point": "float" in value,
         }
         return m.opaque() if known[name] is None else known[name]
+    if type(value) is int and name == "value":  # A member of an IntEnum.
+        return value
     if isinstance(value, Box | tuple | Seq | str | int | Term):
         return Method(value, name) if name not in PROPERTIES else m.opaque(value)
     return t.memo(("attribute", value, name), m.opaque) if isinstance(value, Named) else m.opaque()

@@ -20,6 +20,8 @@ def proviso_for(obligation: Obligation, failure: Failure) -> str | None:
     for part in path:
         # Engines name their modes with strings, and forbid many combinations far from the code that tests them.
         _, code = (part.op == "zero" and t.fixed_by(part)) or (None, 0)
-        if isinstance(mode := t.constant_of(code), str) and set() < circumstances(part) < state:
+        # A convention's sizes, too, are those of the usual mode.
+        has_others = circumstances(part) < state or not (obligation.op or obligation.counted)
+        if isinstance(mode := t.constant_of(code), str) and circumstances(part) and has_others:
             return f"if the mode {mode!r} goes with the other conditions"
     return None

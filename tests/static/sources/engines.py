@@ -1,5 +1,7 @@
 """Backends in the style of today's vLLM and SGLang."""
 
+import enum
+
 import pytest
 import torch
 from flashinfer import BatchDecodeWithPagedKVCacheWrapper
@@ -33,6 +35,8 @@ class PackedAttentionImpl:
     def do_kv_cache_update(self, layer, key, value, kv_cache, slot_mapping):
         keys, values = kv_cache.transpose(1, 2).split(self.head_size, dim=-1)
         reshape_and_cache_flash(key, value, keys, values, slot_mapping, "auto", layer._k_scale, layer._v_scale)
+        if self.kv_cache_dtype == "int8":
+            kv_cache.unbind(5)  # warning: axis-out-of-range
         kv_cache.unbind(4)  # error: axis-out-of-range
 
 
@@ -106,3 +110,14 @@ def on_a_build_for_the_cpu(scale):
     latent, cache = torch.zeros(1, 8, device="cpu"), torch.zeros(2, 4, 16, device="cpu")
     slots = torch.zeros(1, dtype=torch.int64, device="cpu")
     torch.ops._C_cache_ops.concat_and_cache_mla(latent, latent, cache, slots, "auto", scale)
+
+
+class Splits(enum.IntEnum):
+    NONE = 0
+    TWO = 2
+
+
+def with_a_member_that_is_a_number(x, splits):
+    if splits == Splits.TWO:
+        torch.zeros(4).view(splits, Splits.TWO.value)
+        torch.zeros(5).view(Splits.TWO, Splits.TWO.value)  # error: reshape-mismatch

@@ -16,10 +16,11 @@ from shapecheck.vocabulary import Array, dtype, each_between, itemsize, lengths,
 
 _DOC = sources.DOC + "/torch_npu-npu_mrope.md"
 
+PAIRED = ("interleaved", "interleave")  # The manual has the first spelling, and vllm-ascend 0.35 the second.
 MODE = Rule(
     "unknown-mrope-mode",
     'rotary_mode is "half" or "interleaved", and cache_mode "default" or, with three sections, "interleave"',
-    hint='the GPT-J style is spelt "interleaved" here',
+    hint='the GPT-J style is "interleaved"',
     source=_DOC,
 )
 SECTIONS = Rule(
@@ -51,7 +52,7 @@ def npu_mrope(
     require(on_device(positions, query, key, cos_sin_cache), ON_NPU)
     require(query.dtype == key.dtype == cos_sin_cache.dtype, common.MIXED_DTYPES)
     require(dtype(positions) in ("int32", "int64"), atb.INDEX_DTYPE)
-    require(rotary_mode in ("half", "interleaved", None), MODE)
+    require(rotary_mode in ("half", *PAIRED, None), MODE)
     require(cache_mode in ("default", "interleave", None), MODE)
     table_width, multiple = cos_sin_cache.shape[1], 64 // itemsize(query)
     require(0 < table_width <= head_size, WIDTH, stop=True)
@@ -93,6 +94,6 @@ def compute(
 
     def turned(x: Array) -> Array:
         heads = x.unflatten(1, (x.shape[1] // head_size, head_size))
-        return rotate_by_angle(heads, cos, sin, rotary_mode == "interleaved").flatten(1)
+        return rotate_by_angle(heads, cos, sin, rotary_mode in PAIRED).flatten(1)
 
     return turned(query), turned(key)
