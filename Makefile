@@ -44,6 +44,7 @@ format: .venv/installed
 	$(BIN)/ruff format .
 
 docs: .venv/installed
+	$(BIN)/python docs/make_listing.py > listing.tmp && mv listing.tmp shapecheck/core/contracts/listing.json
 	$(BIN)/python docs/make_rules.py
 	$(BIN)/python docs/make_examples.py > examples.tmp && mv examples.tmp shapecheck/cli/examples.json
 

@@ -24,6 +24,7 @@ from shapecheck.core.values.plans import origin_of
 
 MAX_PER_RULE = 20
 MAX_CASES = 500
+MAX_UNBLAMED_VALUES = 2**16  # A mask that was only probed would add megabytes to every case.
 _PLACEMENT = frozenset({"device", "is_cpu", "is_cuda", "is_npu", "get_device"})
 
 _full: set[tuple[Path, str]] = set()
@@ -159,7 +160,10 @@ def calls_of(judgement: Judgement, capturing: bool, attributes: Collection[str])
         return {"op": call.op, **({"capturing": True} if call.capturing else {}), "kwargs": arguments}
 
     accelerated = any(not t.is_cpu and not t.is_meta for t in _tensors(judgement.arguments.values()))
-    encoder = Encoder(judgement.read, attributes, accelerated or not _PLACEMENT.isdisjoint(attributes), earlier)
+    blamed = {name for finding in (*judgement.findings, *judgement.repeats) for name in finding.parameters}
+    beside = _tensors(value for name, value in judgement.arguments.items() if name not in blamed)
+    read = judgement.read - {id(tensor) for tensor in beside if tensor.numel() > MAX_UNBLAMED_VALUES}
+    encoder = Encoder(read, attributes, accelerated or not _PLACEMENT.isdisjoint(attributes), earlier)
     # Calls on one object are saved without `self`, which in a case is the latest object of its class.
     history = calls_on(judgement.arguments.get("self"))
     for call in history:

@@ -40,7 +40,7 @@ def outside_packs() -> list[tuple[str, str]]:
     """The files of other packs, and of the modules that they bring in. Ours is part of `_own_code`."""
     if not loading.outside_packs():
         return []
-    loading.load_packs()
+    loading.load_contracts()
     found = []
     for point in loading.outside_packs():
         paths = [

@@ -82,7 +82,7 @@ class Worker:
         from shapecheck.static.models.registry import FUNCTIONS
 
         if self._prepared is None:
-            loading.load_packs()
+            loading.load_conventions()
             has_budget = self.settings.memory_budget is not None
             # The model of an allocator applies the budget itself.
             known: dict[tuple[str, str], KnownContract] = {

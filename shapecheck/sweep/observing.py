@@ -34,6 +34,7 @@ _LACKING = re.compile(
     r"shapecheck's stand-in|'_OpNamespace' '\w+' object has no attribute|module 'torch\.\w+' has no attribute"
     r"|not compiled with \w+ enabled|not linked with support for|not supported in interpreter|Cannot access accelerator"
     r"|Could not run '[\w:.]+' with arguments from|Cannot (initialize|get) CUDA|Found no NVIDIA driver"
+    r"|No backend type associated with"
     r"|Unsupported function referenced|compatible backends for target|\" not implemented for '\w+'"
 )
 _TRACE = 8

@@ -35,7 +35,7 @@ def fixed(engine: Engine, source: Path) -> list[Scenario]:
 
 def _is_worth(schedule: str, features: Features, engine: Engine) -> bool:
     """Beyond the first family, where each costs more. Weights and adapters do not care how long a request is."""
-    if any(map(configurations.OF_WEIGHTS.match, features)):
+    if any(map(configurations.OF_WEIGHTS.match, features)) or "decode-node" in features:
         return schedule in ("between-sizes", "joining")
     if schedule in ("sampled", "penalties", "drafts"):
         return not {*features}.isdisjoint(engine.samplers)

@@ -48,7 +48,7 @@ class Worker:
         self._replica, place = divmod(rank, self._limits.ranks // self._limits.data)
         self._has_output = place == (self._limits.pipeline - 1) * self._limits.tensor
         self._observer = Observer(folders)
-        self._traced = (folders[engine.packages[0]], engine.packages[0]) if traces else None
+        self._tracer = tracing.Tracer(folders[engine.packages[0]], engine.packages[0]) if traces else None
         enforce.listeners.append(self._observer.found)
         enforce.keepers.append(self._observer.keep)
         if self._limits.ranks > 1:
@@ -66,7 +66,7 @@ class Worker:
     def _observed(self) -> Iterator[None]:
         outcome = self._observer.outcome
         try:
-            with tracing.lines_into(outcome.lines, *self._traced) if self._traced else contextlib.nullcontext():
+            with self._tracer.lines_into(outcome.lines) if self._tracer else contextlib.nullcontext():
                 yield
         except collectives.Abandoned:
             outcome.is_cut_short = True

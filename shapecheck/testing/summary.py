@@ -13,13 +13,13 @@ NOTHING_CHECKED = (
 
 
 def calls_stand_ins(total: Counts) -> bool:
-    loading.load_packs()
+    loading.load_contracts()
     return bool(total.launches) or any(map(registry.contracts_for, total.calls))
 
 
 def kernels(total: Counts) -> Iterator[str]:
     """Each kernel's calls, and those of its rules that no call of any kernel came to."""
-    loading.load_packs()
+    loading.load_contracts()
     reached = {*total.held, *total.violated, *(rule for rule, _ in total.skipped)}
     for name, count in sorted(total.calls.items()):
         if (contracts := registry.contracts_for(name)) or name in total.launches:

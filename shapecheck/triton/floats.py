@@ -47,10 +47,9 @@ def converted(values: NDArray[Any], dtype: Any) -> Any:
 
 
 def _cast(original: Callable[..., Any], source: Any, dtype: Any, rounding: Any = None) -> Any:
-    truncates = getattr(rounding, "name", None) == "RTZ"
-    if (is_narrow(source) or dtype.scalar.name in _NARROW) and not truncates:
-        return converted(widened(source).data, dtype.scalar)
-    return original(source, dtype, rounding) if original.__name__ == "create_fp_to_fp" else original(source, dtype)
+    if getattr(rounding, "name", None) == "RTZ":
+        return original(source, dtype, rounding)
+    return converted(widened(source).data, dtype.scalar)
 
 
 def _in_float32(original: Callable[..., Any], *args: Any) -> Any:

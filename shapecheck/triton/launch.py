@@ -1,13 +1,12 @@
 """One launch of a kernel: its contract if it has one, and then each program of its grid."""
 
-import contextlib
 import itertools
 import math
 import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any
@@ -68,6 +67,16 @@ class _Launch:
     origin: Origin
 
     def __call__(self) -> None:
+        """One frame takes a tracer off and puts it back, or the tracer would lose count of calls and returns."""
+        if (tracer := sys.gettrace()) not in hidden_from:
+            return self._run()
+        sys.settrace(None)
+        try:
+            self._run()
+        finally:
+            sys.settrace(tracer)
+
+    def _run(self) -> None:
         with _turn[0], graphs.unrecorded():
             name = launches.check(self.function, self.arguments, self.grid) or dotted_name(self.function)
             counts.launches[name] += 1
@@ -79,7 +88,7 @@ class _Launch:
             extras.warps[0] = self.warps
             accesses.running.append(bounds)
             try:
-                with _unseen(), language.interpreting(), state.unplaced():
+                with language.interpreting(), state.unplaced():
                     values = kernel_values(self.function, self.arguments, views)
                     for program in programs:
                         builder.set_grid_idx(*program)
@@ -104,18 +113,6 @@ class _Launch:
             advice = "to run only the edges of its grid, set SHAPECHECK_TRITON_GRID=edges"
             warn_once(f"{where}, which will take long; {advice}", key=f"size of {bounds.name}")
         return list(axes)
-
-
-@contextlib.contextmanager
-def _unseen() -> Iterator[None]:
-    if (tracer := sys.gettrace()) not in hidden_from:
-        yield
-        return
-    sys.settrace(None)
-    try:
-        yield
-    finally:
-        sys.settrace(tracer)
 
 
 def _explain(error: Exception, where: str) -> None:

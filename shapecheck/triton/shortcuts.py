@@ -16,7 +16,7 @@ __tracebackhide__ = True
 
 Tensor = tl.tensor
 _INTEGERS = {"int32": 2**31, "int64": 2**63}
-_NUMBERS = {"int32", "int64", "fp16", "fp32"}
+_NUMBERS = {"int32", "int64", "fp16", "bf16", "fp32"}
 # The builder's operation for integers, and that for float32.
 _OPERATORS = {
     "add": ("add", "fadd"),

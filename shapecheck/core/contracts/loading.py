@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from shapecheck.core.base import settings
 from shapecheck.core.base.errors import ContractError, ContractWarning, SettingsError
 from shapecheck.core.base.text import printable
-from shapecheck.core.contracts import callees, declaring, registry
+from shapecheck.core.contracts import callees, declaring, listing, registry
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -29,7 +29,7 @@ report: Callable[[str], None] = functools.partial(warnings.warn, category=Contra
 
 
 def load() -> None:
-    load_packs()
+    load_contracts()
     given = settings.current()
     for name in given.contracts:
         assert given.file is not None
@@ -39,6 +39,7 @@ def load() -> None:
 def load_module(name: str, project: Path, named_by: str) -> None:
     if name in sys.modules:
         return
+    load_packs()  # What the module declares is to replace theirs.
     added = [root for root in map(str, (project, project / "src")) if root not in sys.path]
     sys.path += added
     try:
@@ -61,6 +62,27 @@ def outside_packs() -> "list[EntryPoint]":
 
 @functools.cache
 def load_packs() -> None:
+    """All that they declare: stand-ins and engines too."""
+    load_contracts()
+    _import_own(modules_of(GROUP))
+
+
+def load_conventions() -> None:
+    load_contracts()
+    _import_own(_listing().conventions)
+
+
+_listing = functools.cache(listing.read)
+
+
+def _import_own(names: list[str]) -> None:
+    """Any that is not listed has been tried."""
+    for name in filter(_listing().modules.__contains__, names):
+        importlib.import_module(name)
+
+
+@functools.cache
+def load_contracts() -> None:
     """Ours is the module that is named like the group. It is loaded even from a checkout that is not installed."""
     from importlib.metadata import EntryPoint
 
@@ -85,6 +107,8 @@ def _load(point: "EntryPoint") -> list[str]:
             return False
         return True
 
+    if not (is_tested := point.module == GROUP):  # Our own tests verify ours, which spares each process the time.
+        _import_own(modules_of(GROUP))  # What this pack declares is to replace that.
     imported[point.value], modules = [], set(sys.modules)
     contracts, references = set(registry.declared.values()), len(declaring.references)
     callees.pack_modules.add(home := point.module)
@@ -93,10 +117,12 @@ def _load(point: "EntryPoint") -> list[str]:
     root = point.load()
     if callable(root):
         attempt(point.value, root)
-    for name, file in files_of(home):
-        if file.name.endswith(".py") and file.name != "__main__.py" and all(map(str.isidentifier, name.split("."))):
-            attempt(name, functools.partial(importlib.import_module, name.removesuffix(".__init__")))
-    is_tested = home == GROUP  # Our own tests verify ours, which spares each process the time.
+    for listed in _listing().contracts if is_tested else ():
+        key = listed.module, listed.name
+        registry.declared[key] = registry.declared.pop(key, listed)
+    for name in modules_of(home):
+        if not (is_tested and name in _listing().modules):
+            attempt(name, functools.partial(importlib.import_module, name))
     for key, contract in list(registry.declared.items()):
         if contract not in contracts or f"{contract.module}.".startswith(f"{home}."):
             contract.pack = point.name
@@ -114,6 +140,11 @@ def raised_in_pack(error: BaseException) -> str:
     """The end of a message, if a pack's own line raised the error."""
     frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
     return f" (at {frame.f_code.co_filename}:{line})" * callees.is_in_pack(str(frame.f_globals.get("__name__")))
+
+
+def modules_of(package: str) -> list[str]:
+    names = [name for name, file in files_of(package) if file.name.endswith(".py") and file.name != "__main__.py"]
+    return [name.removesuffix(".__init__") for name in names if all(map(str.isidentifier, name.split(".")))]
 
 
 def files_of(package: str) -> "Iterator[tuple[str, Traversable]]":

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from shapecheck.core.contracts.contract import Contract
 from shapecheck.core.contracts.declaration import Declaration
 from shapecheck.core.contracts.index import ContractIndex
+from shapecheck.core.contracts.listing import Listed
 
 # By the module that declares each and its name. So in one module, a later contract replaces the earlier.
 declared: dict[tuple[str, str], Contract] = {}
@@ -15,6 +16,8 @@ listeners: list[Callable[[], None]] = []
 
 
 def register(contract: Contract) -> None:
+    if isinstance(listed := declared.get((contract.module, contract.name)), Listed) and listed.become(contract):
+        return
     declared.pop((contract.module, contract.name), None)
     declared[contract.module, contract.name] = contract
     changed()

@@ -89,7 +89,8 @@ class Globals:
             return None
         real = callee.imported.get(callee.qualname)
         known = (each for name in self.contracts.names for each in self.contracts.contracts_for(name))
-        return next((each.name for each in known if isinstance(each, Contract) and each.function is real), None)
+        near = (each for each in known if each.module == callee.imported["__name__"])
+        return next((each.name for each in near if isinstance(each, Contract) and each.function is real), None)
 
     def function(self, node: Definition, source: Source, qualname: str, owner: Class | None = None) -> Function:
         return self.once(node, lambda: Function(node, source, qualname, owner.closure if owner else None, owner))

@@ -1,5 +1,6 @@
 """Quantised checkpoints, as msModelSlim or llm-compressor writes them. The plain model gets them dequantised."""
 
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -83,6 +84,12 @@ def _cached(weight: Tensor) -> Quantised:
     return weight, {"kv_cache_scale": scale, "kv_cache_offset": torch.zeros_like(scale)}
 
 
+# Patterns for the names of layers, in transformers and in checkpoints.
+_INTO_MLP = r"(mlp|experts?|\d)\.(gate|up|gate_up)_proj|\.w[13]"
+_MLP = rf"{_INTO_MLP}|down_proj|\.w2"
+_ATTENTION = r"attn\.([qkvo]_proj|q_a_proj|wq_a|kv_a_proj_with_mqa|kv_proj|wkv)|q_b_proj|wq_b"
+
+
 class Scheme(NamedTuple):
     """`tolerance` is for a log-probability: the plain model does not round its activations.
 
@@ -93,12 +100,14 @@ class Scheme(NamedTuple):
     name: str
     quantise: Callable[[Tensor], Quantised]
     tolerance: float
-    layers: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    layers: str = _MLP
     gain: float = 1
     group: dict[str, Any] | None = None
 
+    def takes(self, name: str) -> bool:
+        return bool(re.search(rf"({self.layers})(\.weight)?$", name))
 
-_ALL = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
 _W4A8 = {
     "format": "int-quantized",
     "weights": {"num_bits": 4, "strategy": "channel"},
@@ -106,17 +115,19 @@ _W4A8 = {
 }
 _W4A16 = {"format": "pack-quantized", "weights": {"num_bits": 4, "strategy": "group", "group_size": _GROUP}}
 SCHEMES = {
-    "w8a8": Scheme("W8A8", _static, 0.3, _ALL[:-1]),
-    "w8a8-dynamic": Scheme("W8A8_DYNAMIC", _int8, 0.3, _ALL),
-    "w8a16": Scheme("W8A16", _int8, 0.3, _ALL),
+    "w8a8": Scheme("W8A8", _static, 0.3, f"{_ATTENTION}|{_INTO_MLP}"),
+    "w8a8-attention": Scheme("W8A8", _static, 0.3, _ATTENTION),
+    "w8a8-dynamic": Scheme("W8A8_DYNAMIC", _int8, 0.3, f"{_ATTENTION}|{_MLP}"),
+    "w8a16": Scheme("W8A16", _int8, 0.3, f"{_ATTENTION}|{_MLP}"),
     "w4a4": Scheme("W4A4_DYNAMIC", _int4, 0.25, gain=1 / 8),
     "flatquant": Scheme("W4A4_FLATQUANT_DYNAMIC", _flattened, 0.25, gain=1 / 8),
     "w4a8": Scheme("W4A8", _int4_unshifted, 0.3, group=_W4A8),
     "w4a16": Scheme("W4A16", _int4_grouped, 0.3, group=_W4A16),
-    "c8": Scheme("FLOAT", _cached, 0.4, ("k_proj", "v_proj")),
+    "c8": Scheme("FLOAT", _cached, 0.4, "[kv]_proj"),
     "w8a8-fp8": Scheme("W8A8FP8_DYNAMIC", lambda weight: _per_channel(weight, torch.float8_e4m3fn, 448), 0.4),
     "mxfp8": Scheme("W8A8_MXFP8", lambda weight: _microscaled(weight, 8), 0.4),
     "mxfp4": Scheme("W4A4_MXFP4", lambda weight: _microscaled(weight, 4), 0.25, gain=1 / 8),
+    "w4a16-mxfp": Scheme("W4A16_MXFP4", lambda weight: _microscaled(weight, 4), 0.3),
     "w4a8-mxfp": Scheme("W4A8_MXFP", lambda weight: _microscaled(weight, 4), 0.4),
 }
 
@@ -124,7 +135,7 @@ SCHEMES = {
 def round_weights(model: Any, scheme: Scheme) -> None:
     """To what the checkpoint will hold. transformers stacks the rows of all experts."""
     for name, weights in model.named_parameters():
-        if name.removesuffix(".weight").endswith(scheme.layers):
+        if scheme.takes(name):
             weights.copy_(scheme.quantise(weights.flatten(0, -2))[0].view_as(weights))
 
 
@@ -132,7 +143,7 @@ def quantised(weights: dict[str, Tensor], scheme: Scheme) -> tuple[dict[str, Ten
     """The checkpoint, and its description."""
     checkpoint, kinds, plain = dict(weights), dict.fromkeys(weights, "FLOAT"), []
     for name, weight in weights.items():
-        if (layer := name.removesuffix(".weight")).endswith(scheme.layers):
+        if scheme.takes(layer := name.removesuffix(".weight")):
             parts = scheme.quantise(weight)[1]
             if "weight_packed" in parts:
                 del checkpoint[name]

@@ -134,7 +134,8 @@ def checkpoint(model: Any, features: Collection[str], folder: Path) -> tuple[dic
     config, weights = model.config.to_dict() | _chosen(features)[1], load_file(folder / "model.safetensors")
     if model.config.model_type == "deepseek_v4":
         config = {name: value for name, value in config.items() if "layer_types" not in name}
-        for old, new in (("hc_head.hc_", "hc_head_"), (".attn.norm.", ".attn.kv_norm.")):
+        names = {"hc_head.hc_": "hc_head_", ".attn.norm.": ".attn.kv_norm.", "model.": "", "embed_tokens": "embed"}
+        for old, new in names.items():
             weights = {name.replace(old, new): each for name, each in weights.items()}
     return config, weights
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from shapecheck import ContractError
-from shapecheck.packs.engines.vllm import executor
+from shapecheck.packs.engines.vllm import decode_node, executor
 from shapecheck.packs.engines.vllm.server import VllmServer
 from shapecheck.sweep import Engine, Limits, Server
 
@@ -25,13 +25,14 @@ _METHODS = ("ngram", "ngram-gpu", "eagle", "eagle3", "mtp", "draft-model", "dfla
 _MODELS = "|window|qwen|moe|mla|sparse|compressed|hybrid|hybrid-dense|sinks"
 _FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-width |wide |head128
 |six-heads |yarn |bf16|fp16 |block32|block256 |lora|lora128 |drafts1|drafts5 |eager-drafter |unpadded
-|tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes"""
+|tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes |decode-node"""
 # Each feature, and others of which it needs one.
 _NEEDS = {
     "mtp": "mla sparse hybrid hybrid-dense",
     "dflash": "qwen",
     "six-heads": "mla",
     "tight": "chunked",
+    "decode-node": "chunked",
     "dcp": "tp2 tp4",
     "interleave": "dcp",
     "compressed": "tp2 tp4",  # On one rank the scheduler's block size overwrites the model's.
@@ -49,6 +50,7 @@ _ENVIRONMENT = {
     "VLLM_USE_AOT_COMPILE": "0",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_DISABLE_REQUEST_ID_RANDOMIZATION": "1",
+    "VLLM_ENABLE_CUDAGRAPH_GC": "1",  # Or vLLM thaws the heap that all forks share.
     "NUMBA_DISABLE_JIT": "1",
 }
 _SHARED = """vllm.engine.arg_utils vllm.v1.engine.llm_engine vllm.v1.engine.core vllm.v1.executor.uniproc_executor
@@ -118,6 +120,7 @@ class Vllm(Engine):
     def load(self) -> None:
         sys.modules["vllm.cumem_allocator"] = None  # type: ignore[assignment]  # It links to CUDA's driver.
         importlib.import_module("vllm.plugins").load_general_plugins()
+        importlib.import_module("vllm.platforms").current_platform.pre_register_and_update()
         for name in (*_SHARED.split(), *self.modules):
             importlib.import_module(name)
 
@@ -164,6 +167,7 @@ class Vllm(Engine):
             own |= {"enforce_eager": True} if "eager-drafter" in features else {}
             own |= {"disable_padded_drafter_batch": True} if "unpadded" in features else {}
             options["speculative_config"] = {"method": method, "num_speculative_tokens": limits.drafts, **own}
+        options |= decode_node.options() if "decode-node" in features else {}
         options |= {"language_model_only": True} if "hybrid-dense" in features else {}
         if "adapter" in files:
             rank = json.loads((files["adapter"] / "adapter_config.json").read_bytes())["r"]
