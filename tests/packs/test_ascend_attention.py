@@ -296,7 +296,8 @@ def test_the_default_is_one_head(op, scale):
 
 def test_a_block_table_without_values_is_skipped_not_held():
     assert list(judge(call(FUSED, PAGED | {"block_table": t(2, 2, dtype="int32")})).skipped) == [
-        "block-id-out-of-range"
+        "block-id-out-of-range",
+        "mask-not-causal",
     ]
 
 

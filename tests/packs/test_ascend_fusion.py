@@ -77,6 +77,23 @@ def test_cann_9_wants_padding_marked(cann, rules):
     assert found(call(FUSION, BASE), versions={"cann": cann}) == ""
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "rules"), [(64, 0, ""), (64, -65, "empty-band?"), (-1, 4, "band-starts-ahead?")]
+)
+def test_the_band(before, after, rules):
+    assert found(call(FUSION, CAUSAL | {"sparse_mode": 4, "pre_tockens": before, "next_tockens": after})) == rules
+
+
+def test_a_causal_request_needs_a_key_for_each_query():
+    uneven = {"actual_seq_qlen": [5, 12], "actual_seq_kvlen": [4, 12]}
+    assert found(call(FUSION, CAUSAL | uneven)) == "query-longer-than-keys?"
+
+
+def test_an_option_without_rules_is_counted_unless_at_its_default():
+    assert not judge(call(FUSION, BASE)).skipped
+    assert judge(call(FUSION, BASE | {"inner_precise": 2})).skipped == {"argument-not-checked": "inner_precise"}
+
+
 def test_other_layouts_are_skipped_not_held():
     outcome = judge(call(FUSION, BASE | {"input_layout": "BSH"}))
     assert not outcome.findings

@@ -88,7 +88,7 @@ def test_top_left_causal(npu):
 
 def test_a_mask_the_wrong_way_round_is_not_taken_as_causal(npu):
     q, k, v = noise(1, 3, 4, 64), noise(1, 3, 2, 64), noise(1, 3, 2, 64)
-    with pytest.warns(ContractWarning, match="is not triu"):
+    with pytest.warns(ContractWarning, match="mask-not-causal"), pytest.warns(ContractWarning, match="is not triu"):
         out, _ = npu.npu_fused_infer_attention_score(
             q, k, v, atten_mask=1 - CAUSAL, sparse_mode=3, input_layout="BSND", **HEADS
         )

@@ -6,6 +6,8 @@ import types
 from typing import Any
 
 from shapecheck.extend import Package, Patches
+from shapecheck.packs.ascend import storage
+from shapecheck.packs.ascend.rotary import first_table
 from shapecheck.packs.common import transformers
 from shapecheck.packs.triton import ascend
 from shapecheck.vocabulary import chip
@@ -18,7 +20,6 @@ _CHIPS = {
     "950": ("Ascend950", 260, "A5"),
 }
 _OWN_DTYPES = {"hifloat8": 290, "float8_e8m0fnu": 293, "float4_e2m1fn_x2": 296}
-_FORMAT = enum.IntEnum("_FORMAT", {"NCHW": 0, "NHWC": 1, "ND": 2, "NC1HWC0": 3, "FRACTAL_Z": 4, "FRACTAL_NZ": 29})
 _CUBE_MATH = enum.IntEnum("_CUBE_MATH", "KEEP_DTYPE ALLOW_FP32_DOWN_PRECISION USE_FP16 USE_HF32 USE_FP32_ADD", start=0)
 _BARE = "npu.memory _inductor contrib.transfer_to_npu multiprocessing.reductions profiler.dynamic_profile utils"
 _HCCL = type("ProcessGroupHCCL", (), {"Options": type("Options", (), {})})
@@ -45,8 +46,8 @@ def _empty_with_format(size: Any, *, acl_format: int = 2, **options: Any) -> Any
 def _formats() -> dict[str, Any]:
     """Every tensor stays in the plain format."""
     return {
-        "Format": _FORMAT,
-        "get_npu_format": lambda tensor: _FORMAT.ND,
+        "Format": storage.FORMAT,
+        "get_npu_format": storage.always_plain,
         "npu_format_cast": _same_tensor,
         "npu_format_cast_": _same_tensor,
         "empty_with_format": _empty_with_format,
@@ -75,6 +76,8 @@ def _add_cann(torch: Any, patches: Patches) -> None:
     if not hasattr(torch.version, "cann"):
         patches.attribute(torch.version, "cann", None)
     _add_widening_products(torch, patches)
+    first_table.forget()  # Each use of the stand-ins is like a new process.
+    patches.callback(first_table.forget)
 
 
 def _add_widening_products(torch: Any, patches: Patches) -> None:

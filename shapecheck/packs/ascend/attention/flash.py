@@ -7,12 +7,12 @@ from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import masks
+from shapecheck.packs.ascend.attention import mask_values, masks
 from shapecheck.packs.ascend.attention.atb_arithmetic import by_head, own_mask, packed_spans
 from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Request, Scoring, attend_all
-from shapecheck.vocabulary import Array, chip, contiguous, each_at_most, on_host
+from shapecheck.vocabulary import Array, chip, contiguous, dtype, each_at_most, on_host
 
 SMALL_MASK = Rule(
     "mask-shorter-than-request",
@@ -73,6 +73,8 @@ def npu_flash_attention(
     if mask.ndim <= 3 and chip() != "310P":
         atb.check_mask_batch(mask, seq_len)
         require(each_at_most(query_lengths, mask.shape[-2]) and each_at_most(key_lengths, mask.shape[-1]), SMALL_MASK)
+        if dtype(mask) == "float16":
+            mask_values.check_additive(mask)
     else:
         skip("the shape of a mask in the NZ format")
 

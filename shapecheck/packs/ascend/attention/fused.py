@@ -82,19 +82,19 @@ def npu_fused_infer_attention_score(
     workspace: Array | None = None,
     out: Any = None,
 ) -> tuple[Array, Array]:
-    quantised = any_given(
-        dequant_scale1,
-        quant_scale1,
-        dequant_scale2,
-        quant_scale2,
-        quant_offset2,
-        antiquant_scale,
-        antiquant_offset,
-        key_antiquant_scale,
-        key_antiquant_offset,
-        value_antiquant_scale,
-        value_antiquant_offset,
-        key_rope_antiquant_scale,
+    quantised = (  # Written out, as a call of `any_given` takes a microsecond.
+        dequant_scale1 is not None
+        or quant_scale1 is not None
+        or dequant_scale2 is not None
+        or quant_scale2 is not None
+        or quant_offset2 is not None
+        or antiquant_scale is not None
+        or antiquant_offset is not None
+        or key_antiquant_scale is not None
+        or key_antiquant_offset is not None
+        or value_antiquant_scale is not None
+        or value_antiquant_offset is not None
+        or key_rope_antiquant_scale is not None
     )
     kv_heads = num_key_value_heads or num_heads
     results = check_call(

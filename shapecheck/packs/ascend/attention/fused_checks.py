@@ -6,6 +6,7 @@ from shapecheck import Rule, require
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
 from shapecheck.packs.ascend.attention import fused_950, layouts
+from shapecheck.packs.ascend.attention.mask_values import CORNERS, PATTERN, wrong_entries
 from shapecheck.packs.common import rules as common
 from shapecheck.vocabulary import (
     Array,
@@ -25,6 +26,7 @@ ROPE_WIDTH = 64
 LATENT_WIDTH = 512
 LATENT_HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
 TILE_MASKS = ((2048, 2048), (1, 2048, 2048), (1, 1, 2048, 2048))
+NO_LSE = tensor((0,), "float32")
 
 QUERY_LENGTH = Rule(
     "query-length-mismatch",
@@ -174,7 +176,8 @@ QUERY_BEYOND_KEYS = Rule(
     "some routes refuse a causal request with more query rows than keys",
     "warning",
     hint="count the new tokens in the key lengths",
-    source=sources.PROMPT,
+    source=sources.PROMPT + " and flash_attention_score_tiling_general.cpp",
+    messages=("561002", "is larger than s2[...], exist invalid row"),
 )
 EMPTY_BAND = Rule(
     "empty-band",
@@ -186,6 +189,7 @@ EMPTY_BAND = Rule(
         "561002",
         "E89999",
         "The sum of preTokens[...] and nextTokens[...] must be greater than or equal to 0",
+        "pre_tokens[...], next_tokens[...], invalid config",
         "nexttoken line should be higher than pretoken line",
     ),
 )
@@ -276,9 +280,9 @@ def check_packed_keys(key: Array, layout: str, query_lengths: Any, key_lengths: 
 
 
 def check_paged_advice(
-    key: Array, block_table: Array, block_size: int, key_lengths: Any, batch: int, mla: bool
+    key: Array, block_table: Array, block_size: int, key_lengths: Any, batch: int, mla: bool, on_950: bool
 ) -> None:
-    if chip() == "950":
+    if on_950:
         require(block_table.shape[0] <= batch, SURPLUS_ROWS_ON_950)
     else:
         require(block_table.shape[0] <= batch, SURPLUS_ROWS)
@@ -297,6 +301,8 @@ def check_mode(mask: Array | None, sparse_mode: int, packed: bool, extra_modes: 
         require(mask is not None, MASK_MISSING)
     if sparse_mode in (2, 3, 4) and mask is not None:
         require(mask.shape in TILE_MASKS, TILE_MASK)
+        if mask.shape in TILE_MASKS:
+            require(wrong_entries(mask[CORNERS]) == 0, PATTERN)
     if packed and sparse_mode == 0:
         require(mask is None, PACKED_MODE)
     elif packed:
@@ -362,7 +368,7 @@ def check_call(
         shared.check_padded_lengths(query, layout, query_lengths, batch)
     if block_table is not None:
         shared.check_paged(key, block_table, block_size, key_lengths, batch)
-        check_paged_advice(key, block_table, block_size, key_lengths, batch, mla)
+        check_paged_advice(key, block_table, block_size, key_lengths, batch, mla, on_950)
         if packed and on_950:
             require(len(key_lengths) == batch, shared.LENGTH_COUNT)
         elif packed and (len(key_lengths) == 1 or len(key_lengths) >= batch):
@@ -439,4 +445,4 @@ def check_call(
         require(out[0].shape[-1] == result_width, common.OUTPUT)
         if with_lse:
             require(out[1].shape == lse_shape, common.OUTPUT)
-    return tensor(result_shape, out_dtype), tensor(lse_shape if with_lse else (0,), "float32")
+    return tensor(result_shape, out_dtype), tensor(lse_shape, "float32") if with_lse else NO_LSE

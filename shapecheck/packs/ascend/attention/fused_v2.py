@@ -236,8 +236,24 @@ def npu_fused_infer_attention_score_v2(
             value_quant_mode,
         )
         features.check_result_scale(quant_scale_out, quant_offset_out, query, layout, num_query_heads)
-        if shared.any_given(dequant_scale_query, dequant_scale_key_rope, quant_scale_p, query_dtype, key_dtype):
-            skip("the scales of the query, of key_rope and of the probabilities, and the dtypes that torch lacks")
+        if shared.any_given(dequant_scale_query, dequant_scale_key_rope, quant_scale_p):
+            skip("the scales of the query, of key_rope and of the probabilities")
+    if query_quant_mode != 0:
+        skip("query_quant_mode")
+    if shared.any_given(
+        query_dtype,
+        key_dtype,
+        value_dtype,
+        query_rope_dtype,
+        key_rope_dtype,
+        key_shared_prefix_dtype,
+        value_shared_prefix_dtype,
+        dequant_scale_query_dtype,
+        dequant_scale_key_dtype,
+        dequant_scale_value_dtype,
+        dequant_scale_key_rope_dtype,
+    ):
+        skip("the dtypes that torch lacks")
     if learnable_sink is not None:
         require(learnable_sink.ndim == 1 and len(learnable_sink) == num_query_heads, SINK_SHAPE)
         value_width = layouts.head_width(value, shared.key_layout(key, layout, block_table), kv_heads)

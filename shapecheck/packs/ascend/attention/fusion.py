@@ -12,7 +12,8 @@ from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.atb_checks import ROWS_EXCEEDED
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention.fused_checks import SPARSE_MODE, TILE_MASK
+from shapecheck.packs.ascend.attention import mask_values
+from shapecheck.packs.ascend.attention.fused_checks import EMPTY_BAND, QUERY_BEYOND_KEYS, SPARSE_MODE, TILE_MASK
 from shapecheck.packs.ascend.attention.layouts import from_batches, to_batches
 from shapecheck.packs.ascend.attention.masks import SparseMode
 from shapecheck.packs.ascend.gaps import skip
@@ -24,6 +25,7 @@ from shapecheck.vocabulary import (
     Array,
     differences,
     dtype,
+    each_at_most,
     is_lengths,
     lengths,
     non_decreasing,
@@ -34,6 +36,7 @@ from shapecheck.vocabulary import (
 
 DTYPES = ("float16", "bfloat16", "float32")
 TILE = (2048, 2048)
+UNBOUNDED = 2147483647
 
 MASK_DTYPE = Rule(
     "fusion-mask-dtype",
@@ -76,6 +79,14 @@ REFUSED_PADDING = Rule(
     "this CANN release refuses rows beyond the lengths unless the lengths end in 0",
     hint=UNMARKED_PADDING.hint,
     source=UNMARKED_PADDING.source,
+)
+NEGATIVE_BAND = Rule(
+    "band-starts-ahead",
+    "some versions refuse a negative pre_tockens in sparse_mode 4",
+    "warning",
+    hint="pre_tockens counts the keys before a query, so pass the window as a positive number",
+    source=sources.FUSION,
+    messages=("561002", "pre_tokens[...] config error, has invalid data block"),
 )
 
 NAME = "torch_npu.npu_fusion_attention"
@@ -123,6 +134,15 @@ def check_full_mask(mask: Array, query_ends: list[int], key_ends: list[int]) -> 
     require(mask.shape[-2:] == longest_request or mask.shape[-2:] == all_requests, FULL_MASK)
 
 
+def check_band(sparse_mode: int, pre_tockens: int, next_tockens: int, query_ends: Any, key_ends: Any) -> None:
+    if sparse_mode == 4:
+        require(pre_tockens >= 0, NEGATIVE_BAND)
+        require(pre_tockens + next_tockens >= 0, EMPTY_BAND)
+    if sparse_mode == 3 and lengths(query_ends)[-1] > 0 and lengths(key_ends)[-1] > 0:
+        query_rows, key_rows = differences(lengths(query_ends), 0), differences(lengths(key_ends), 0)
+        require(each_at_most(query_rows, key_rows), QUERY_BEYOND_KEYS)
+
+
 @contract_for(NAME, aliases=["torch.ops.npu.npu_fusion_attention"], renamed=_RENAMED)
 def npu_fusion_attention(
     query: Shaped[Array, "..."],
@@ -135,8 +155,8 @@ def npu_fusion_attention(
     atten_mask: Array | None = None,
     scale: float = 1.0,
     keep_prob: float = 1.0,
-    pre_tockens: int = 2147483647,
-    next_tockens: int = 2147483647,
+    pre_tockens: int = UNBOUNDED,
+    next_tockens: int = UNBOUNDED,
     inner_precise: int = 0,
     prefix: Any = None,
     actual_seq_qlen: Any = None,
@@ -169,8 +189,15 @@ def npu_fusion_attention(
         require(dtype(atten_mask) in ("bool", "uint8"), MASK_DTYPE)
         if sparse_mode in (2, 3, 4):
             require(atten_mask.ndim in (2, 4) and atten_mask.shape[-2:] == TILE, TILE_MASK)
+            if atten_mask.shape[-2:] == TILE:
+                mask_values.check_causal(atten_mask)
+            check_band(sparse_mode, pre_tockens, next_tockens, actual_seq_qlen, actual_seq_kvlen)
         elif sparse_mode in (0, 1):
             check_full_mask(atten_mask, lengths(actual_seq_qlen), lengths(actual_seq_kvlen))
+        if sparse_mode == 0 and (pre_tockens != UNBOUNDED or next_tockens != UNBOUNDED):
+            skip("whether a full mask agrees with pre_tockens and next_tockens")
+    if inner_precise != 0:
+        skip("inner_precise")
 
     statistics_shape = (query.shape[0], query.shape[1], 8)
     if (

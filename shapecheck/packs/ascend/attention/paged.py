@@ -5,6 +5,7 @@ from jaxtyping import Int32, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
+from shapecheck.packs.ascend import storage
 from shapecheck.packs.ascend.attention import checks as shared
 from shapecheck.packs.ascend.attention import fused_arithmetic
 from shapecheck.packs.ascend.attention.atb_arithmetic import attend_paged
@@ -43,6 +44,8 @@ def check_310p_cache(query: Array, key_cache: Array, value_cache: Array, kv_head
     require(dtype(query) == "float16", shared.CHIP)
     require(query.shape[2] <= 256, common.HEAD_SIZE)
     require(query.shape[2] * key_cache.shape[2] <= 16384, common.BLOCK_SIZE)
+    storage.check_nz(key_cache)
+    storage.check_nz(value_cache)
 
 
 def check_call(

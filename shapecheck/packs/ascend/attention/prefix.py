@@ -6,7 +6,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import masks
+from shapecheck.packs.ascend.attention import mask_values, masks
 from shapecheck.packs.ascend.attention.atb_arithmetic import attend_paged, by_head
 from shapecheck.packs.ascend.attention.splitfuse import SHORT_CONTEXT
 from shapecheck.packs.common import paging
@@ -86,6 +86,10 @@ def npu_flash_attention_qlens(
     require(block_size * key_width <= 16384, common.BLOCK_SIZE)
     require(mask.dtype == query.dtype, atb.ADDITIVE_MASK)
     require(mask.shape == (128, 128), TILE_MASK)
+    if mask.shape == (128, 128):
+        mask_values.check_causal(mask)
+        if dtype(mask) == "float16":
+            mask_values.check_additive(mask)
     atb.check_output(out, query.shape, query)
     require(contiguous(out), atb.WRITTEN_STRIDED)
 

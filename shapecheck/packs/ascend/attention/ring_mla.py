@@ -7,7 +7,7 @@ from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.attention import checks as shared
-from shapecheck.packs.ascend.attention import masks
+from shapecheck.packs.ascend.attention import mask_values, masks
 from shapecheck.packs.ascend.attention.atb_arithmetic import packed_spans
 from shapecheck.packs.ascend.attention.fused_checks import ROPE_SHAPE, ROPE_WIDTH
 from shapecheck.packs.common import rules as common
@@ -79,6 +79,10 @@ def check_inputs(q_nope: Array, q_rope: Array, k_nope: Array, k_rope: Array, val
 
 def check_causal(mask: Array, seqlen: Array, query_lengths: list[int], key_lengths: list[int]) -> None:
     require(mask.ndim in (2, 3) and mask.shape[-2:] == TILE, TILE_MASK)
+    if mask.shape[-2:] == TILE and mask.numel() > 0:
+        mask_values.check_causal(mask)
+        if dtype(mask) == "float16":
+            mask_values.check_additive(mask)
     require(sum(query_lengths) > 0 and sum(key_lengths) > 0, CAUSAL_LENGTHS)
     if seqlen.ndim == 2:
         requests = list(zip(query_lengths, key_lengths, strict=True))

@@ -5,7 +5,7 @@ from jaxtyping import Int32, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
-from shapecheck.packs.ascend.attention import masks, paged
+from shapecheck.packs.ascend.attention import mask_values, masks, paged
 from shapecheck.packs.ascend.attention.atb_arithmetic import attend_paged, own_mask
 from shapecheck.packs.ascend.attention.flash import SMALL_MASK
 from shapecheck.packs.ascend.gaps import skip
@@ -53,6 +53,7 @@ def check_mask(mask: Array, query_lengths: list[int], key_lengths: list[int]) ->
         query_tokens = sum(query_lengths)
         if mask.shape[0] != mask.shape[1]:
             require(mask.shape[0] >= query_tokens, MASK_ROWS)
+        mask_values.check_additive(mask)
     else:
         skip("the shape of a mask with more than two axes")
 

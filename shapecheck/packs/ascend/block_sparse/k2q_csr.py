@@ -75,8 +75,8 @@ def npu_k2q_csr(
     require(each_at_most(blocks_reached, request_blocks), BEYOND)
     rows = total_rows if total_rows >= 0 and max_kv >= 0 else lengths(cu_block_lens)[-1]
     flat = tensor((q2k.shape[0], q2k.shape[1] * q2k.shape[2]), "int32")
-    if q_global_offset != 0:
-        skip("q_global_offset")
+    if q_global_offset != 0 or use_simt != 0:
+        skip("q_global_offset and use_simt")
     return tensor((q2k.shape[0], rows + 1), "int32"), flat, flat
 
 

@@ -5,7 +5,7 @@ from jaxtyping import Int32, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
-from shapecheck.packs.ascend import sources
+from shapecheck.packs.ascend import sources, storage
 from shapecheck.packs.ascend.cache import arithmetic
 from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.common import rules as common
@@ -46,6 +46,7 @@ def check_cache(rows: Array, cache: Array, is_nz: bool) -> None:
     if is_nz:
         require(cache.shape[3] in NZ_WIDTHS, atb.CACHE_SHAPE, stop=True)
         require(cache.shape[1] * cache.shape[3] == rows.shape[1] * rows.shape[2], atb.CACHE_SHAPE, stop=True)
+        storage.check_nz(cache)
     else:
         require(cache.shape[2:] == rows.shape[1:], atb.CACHE_SHAPE, stop=True)
     require(dtype(rows) in DTYPES, common.INPUT_DTYPE)

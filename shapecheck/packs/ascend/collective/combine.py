@@ -71,6 +71,7 @@ def npu_moe_distribute_combine(
     rows = shared.rows_received(expert_ids, ep_world_size, moe_expert_num, global_bs)
     check_returned(expand_x, expert_ids, ep_send_counts, expert_scales, rows, moe_expert_num)
     require(expand_idx.shape[0] == expert_ids.numel(), NOT_AS_DISPATCHED)
+    shared.check_sharding(tp_rank_id, expert_shard_type, shared_expert_num)
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
     if (
         activation_scale is not None
@@ -127,6 +128,7 @@ def npu_moe_distribute_combine_v2(
     rows = shared.rows_received(expert_ids, ep_world_size, moe_expert_num, global_bs)
     check_returned(expand_x, expert_ids, ep_send_counts, expert_scales, rows, moe_expert_num)
     require(assist_info_for_combine.shape[0] >= rows * 128, NOT_AS_DISPATCHED)
+    shared.check_sharding(tp_rank_id, expert_shard_type, shared_expert_num)
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
     if (
         shared_expert_x is not None

@@ -82,6 +82,7 @@ def npu_moe_distribute_dispatch(
     check_tokens(x, expert_ids, expert_scales, quant_mode, expert_token_nums_type)
     shared.check_plain(x, shared_expert_rank_num, tp_world_size)
     shared.check_sizes(x, expert_ids, ep_world_size, ep_rank_id, moe_expert_num, global_bs, "")
+    shared.check_sharding(tp_rank_id, expert_shard_type, shared_expert_num)
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
     rows = shared.rows_received(expert_ids, ep_world_size, moe_expert_num, global_bs)
     counts = count_entries(expert_ids, expert_scales, ep_world_size, moe_expert_num, global_bs)
@@ -125,6 +126,7 @@ def npu_moe_distribute_dispatch_v2(
     check_tokens(x, expert_ids, expert_scales, quant_mode, expert_token_nums_type)
     shared.check_plain(x, shared_expert_rank_num + zero_expert_num + copy_expert_num + const_expert_num, tp_world_size)
     shared.check_sizes(x, expert_ids, ep_world_size, ep_rank_id, moe_expert_num, global_bs, comm_alg)
+    shared.check_sharding(tp_rank_id, expert_shard_type, shared_expert_num)
     shared.check_routes(expert_ids, x_active_mask, ep_world_size, moe_expert_num, global_bs)
     if y_dtype is not None:
         not_covered("the results in the narrow floats of Ascend 950")

@@ -1,6 +1,7 @@
 """What the kernels share that send tokens to the ranks of their experts, and back."""
 
 from shapecheck import Rule, require
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.moe import checks as moe
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.common import rules as common
@@ -138,3 +139,8 @@ def rows_received(expert_ids: Array, ranks: int, experts: int, global_bs: int) -
     all_tokens = expert_ids.shape[0] * ranks if global_bs == 0 else global_bs
     rows: int = all_tokens * min(experts // ranks, expert_ids.shape[1])
     return rows
+
+
+def check_sharding(tp_rank_id: int, expert_shard_type: int, shared_expert_num: int) -> None:
+    if tp_rank_id != 0 or expert_shard_type != 0 or shared_expert_num not in (0, 1):
+        skip("tp_rank_id, expert_shard_type and shared_expert_num")

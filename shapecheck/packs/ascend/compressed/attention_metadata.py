@@ -66,7 +66,7 @@ def npu_sparse_attn_sharedkv_metadata(
     require(ori_win_right >= 0, checks.OPTION)
     check_options(has_cmp_kv, cmp_ratio, cmp_topk, ori_mask_mode, ori_win_left)
     check_batch(cu_seqlens_q, seqused_kv, layout_q, layout_kv)
-    skip("batch_size and the longest lengths")
+    skip("batch_size, the longest lengths, and the options that only share out the work")
     return plan([checks.PLAN_SIZE], "int32")
 
 
@@ -103,7 +103,7 @@ def npu_kv_quant_sparse_attn_sharedkv_metadata(
     require(num_heads_q in QUANT_HEADS and num_heads_kv == 1, checks.HEADS)
     check_options(has_cmp_kv, cmp_ratio, cmp_topk, ori_mask_mode, ori_win_left)
     check_batch(cu_seqlens_q, seqused_kv, layout_q, layout_kv)
-    skip("batch_size and the longest lengths")
+    skip("batch_size, the longest lengths, and the options that only share out the work")
     return plan([checks.PLAN_SIZE], "int32")
 
 

@@ -7,7 +7,7 @@ from jaxtyping import Int32, Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
-from shapecheck.packs.ascend.attention.checks import LAYOUT, UNDESCRIBED
+from shapecheck.packs.ascend.attention.checks import LAYOUT, UNDESCRIBED, any_given
 from shapecheck.packs.ascend.compressed import checks, indexer
 from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
@@ -118,8 +118,8 @@ def npu_quant_lightning_indexer_v2_metadata(
         check_one_rank(cp_world, cp_rank, cp_kv_cache_interleave_size, causal_seqlens_kv_global)
     if layout_q == "TND" and layout_k == "PA_BBND":
         check_batch(cu_seqlens_q, seqused_k, cmp_residual_k, cmp_ratio)
-    if enable_dcp or seqused_q is not None or layout_q != "TND" or layout_k != "PA_BBND":
-        skip("context parallelism, seqused_q, and layouts other than TND with a paged cache")
+    if enable_dcp or any_given(seqused_q, cu_seqlens_k) or layout_q != "TND" or layout_k != "PA_BBND":
+        skip("context parallelism, seqused_q, cu_seqlens_k, and layouts other than TND with a paged cache")
     return plan([checks.PLAN_SIZE], "int32")
 
 
@@ -159,6 +159,7 @@ def npu_quant_lightning_indexer_v2(
     require(query.ndim >= 3, common.RANK, stop=True)
     check_options(layout_q, layout_k, topk, quant_mode, mask_mode, cmp_ratio, query.shape[-2])
     require(return_value in (0, 1, 2), checks.OPTION)
+    require(max_seqlen_q >= -1, common.NEGATIVE_LENGTH)
     require((cmp_residual_k is not None) == (cmp_ratio != 1 and mask_mode != 0), RESIDUAL)
     if enable_dcp or quant_mode > INT8_MODE or layout_q != "TND" or layout_k != "PA_BBND":
         not_covered("context parallelism, quant_mode 3 to 5, and layouts other than TND with a paged cache")

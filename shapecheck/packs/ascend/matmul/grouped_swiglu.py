@@ -7,7 +7,7 @@ from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
-from shapecheck.packs.ascend import group_lists
+from shapecheck.packs.ascend import group_lists, storage
 from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.matmul import checks as shared
 from shapecheck.packs.ascend.matmul import groups, operands
@@ -83,6 +83,14 @@ def check_listed_or_stacked(weight: Sequence[Array]) -> None:
     require(weight[0].ndim == (3 if len(weight) == 1 else 2), common.RANK, stop=True)
 
 
+def check_storage(weight: Array) -> None:
+    """The operators take the weight to be in the NZ order, and some relabel one that is not."""
+    if dtype(weight) == "int8":
+        storage.check_nz(weight)
+    else:
+        skip("whether a packed weight is in the NZ order")
+
+
 def int8_result(
     x: Array,
     weight: Sequence[Array],
@@ -113,6 +121,7 @@ def grouped_matmul_swiglu_quant_weight_nz(
 ) -> tuple[Array, Array, Array]:
     require(dtype(x) == "int8", operands.FORMATS, stop=True)
     width = check_product(x, [weight], [weight_scale], x_scale, group_list, 0, None if bias is None else [bias])
+    check_storage(weight)
     if offset is not None:
         skip("offset")
     return tensor((x.shape[0], width), "int8"), tensor((x.shape[0],), "float32"), tensor((), "float32")
@@ -149,6 +158,7 @@ def grouped_matmul_swiglu_quant_weight_nz_tensor_list(
     require(dtype(x) == "int8" and dtype(weight[0]) == "int8", operands.FORMATS, stop=True)
     width = check_product(x, weight, weight_scale, x_scale, group_list, 0, None)
     require(width <= 4096, TOO_WIDE)
+    check_storage(weight[0])
     if bias is not None or offset is not None:
         skip("bias and offset")
     return tensor((x.shape[0], width), "int8"), tensor((x.shape[0],), "float32"), tensor((x.shape[0],), "float32")
@@ -191,6 +201,9 @@ def grouped_matmul_swiglu_quant_v2(
     check_dequant_mode(dequant_mode, weight[0], weight_scale[0])
     if smooth_scale is not None or bias is not None or dequant_dtype != 0 or quant_mode != 0 or quant_dtype != 0:
         skip("smooth_scale, bias, dequant_dtype, quant_mode and quant_dtype")
+    if transpose_weight or tuning_config:
+        skip("transpose_weight and tuning_config")
+    check_storage(weight[0])
     return tensor((x.shape[0], width), "int8"), tensor((x.shape[0],), "float32")
 
 
@@ -220,6 +233,13 @@ def target_of(quant_dtype: Any) -> str:
     return "int8" if quant_dtype == 0 else formats.named(quant_dtype, "int8")
 
 
+def check_dequant_dtype(dequant_dtype: str) -> None:
+    if chip() == "950":
+        require(dequant_dtype in ("float32", "int8", *common.HALF), checks.OPTION)
+    elif dequant_dtype != "float32":
+        skip("dequant_dtype")
+
+
 @contract_for(VENDORS, aliases=["torch.ops.npu.npu_grouped_matmul_swiglu_quant_v2"])
 def npu_grouped_matmul_swiglu_quant_v2(
     x: Shaped[Array, "_ _"],
@@ -246,6 +266,10 @@ def npu_grouped_matmul_swiglu_quant_v2(
     require(bias is None, BIAS)
     if smooth_scale is not None:
         skip("smooth_scale")
+    if tuning_config:
+        skip("tuning_config")
+    if dequant_dtype not in (None, 0):
+        check_dequant_dtype(formats.named(dequant_dtype, "float32"))
     if len(weight) > 0 and weight[0].ndim == 5:
         not_covered("a weight that is viewed in the NZ layout")
     check_listed_or_stacked(weight)
@@ -253,6 +277,8 @@ def npu_grouped_matmul_swiglu_quant_v2(
         x, weight, weight_scale, x_scale, group_list, group_list_type, weight_assist_matrix, x_dtype, weight_dtype
     )
     check_dequant_mode(dequant_mode, weight[0], weight_scale[0])
+    if chip() != "950" and dtype(x) == "int8":
+        check_storage(weight[0])
     target, shape = target_of(quant_dtype), (x.shape[0], width)
     if itemsize(weight_scale[0]) > 1:
         require(quant_mode in (None, 0) and weight_scale_dtype is None, checks.OPTION, stop=True)

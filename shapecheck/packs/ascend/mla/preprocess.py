@@ -10,6 +10,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import pointers
 from shapecheck.packs.ascend.cache.reshape_and_cache import SLOT_COUNT, check_slots
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.mla import caching
 from shapecheck.packs.ascend.mla import checks as shared
 from shapecheck.packs.ascend.mla.batch_matmul_transpose import by_head
@@ -135,6 +136,7 @@ def mla_preprocess(
     narrow, wide = latent_width + rotated_width + query_rank, heads * (head_width + rotated_width)
     check_layer(hiddenState, hiddenState.shape[1], narrow, quant_scale0, quant_offset0, wdqkv, bias0, descale0)
     check_layer(hiddenState, query_rank, wide, quant_scale1, quant_offset1, wuq, bias1, descale1)
+    skip("whether the bytes of wdqkv and wuq are in the NZ order")
     if cos is not None:
         check_table(hiddenState, cos, rotated_width)
         check_table(hiddenState, sin, rotated_width)

@@ -6,6 +6,8 @@ from jaxtyping import Int64, Shaped
 
 from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend import storage
+from shapecheck.packs.ascend.attention.checks import any_given
 from shapecheck.packs.ascend.cache.reshape_and_cache import SLOT_COUNT, check_slots
 from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.mla import caching
@@ -51,6 +53,9 @@ def check_weights(
     require(dtype(uk) == "bfloat16", common.INPUT_DTYPE)
     require(uk.dtype == gamma_cq.dtype == gamma_ckv.dtype == sin.dtype, common.MIXED_DTYPES)
     require(token_x.dtype == dq.dtype == dkv_kr.dtype, common.MIXED_DTYPES)
+    storage.check_nz(dq)
+    storage.check_nz(uq_qr)
+    storage.check_nz(dkv_kr)
     heads, head_width, latent_width = uk.shape
     hidden_size, query_rank, rotated_width = token_x.shape[-1], gamma_cq.shape[0], sin.shape[-1]
     require(dq.shape == (hidden_size, query_rank), shared.WEIGHTS)
@@ -222,6 +227,8 @@ def npu_mla_prolog_v3(
     query, rotated = queries(token_x, weight_uk, rope_sin, is_quantised)
     if smooth_scales_cq is not None or actual_seq_len is not None or k_nope_clip_alpha is not None:
         skip("smooth_scales_cq, actual_seq_len and k_nope_clip_alpha")
+    if any_given(token_x_dtype, weight_dq_dtype, weight_uq_qr_dtype, weight_dkv_kr_dtype, kv_cache_dtype):
+        skip("the dtypes that torch lacks")
     return (
         query,
         rotated,

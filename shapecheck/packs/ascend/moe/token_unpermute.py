@@ -33,14 +33,14 @@ def npu_moe_token_unpermute(
 ) -> Array:
     require(on_device(permuted_tokens, sorted_indices, probs), ON_NPU)
     require(dtype(permuted_tokens) in shared.FLOATS, common.INPUT_DTYPE)
+    if padded_mode or restore_shape is not None:
+        skip("padded_mode and restore_shape")
     if probs is None:
         if chip() != "950":
             require(each_at_least(lengths(sorted_indices), 0), NEGATIVE_ROW)
         return tensor((sorted_indices.shape[0], permuted_tokens.shape[1]), permuted_tokens.dtype)
     require(dtype(probs) in shared.FLOATS, common.INPUT_DTYPE)
     require(probs.numel() == sorted_indices.shape[0], shared.TOKENS, stop=True)
-    if restore_shape is not None:
-        skip("restore_shape")
     return tensor((probs.shape[0], permuted_tokens.shape[1]), permuted_tokens.dtype)
 
 

@@ -6,6 +6,7 @@ from jaxtyping import Shaped
 
 from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import checks, formats
 from shapecheck.packs.common import rules as common
@@ -35,6 +36,8 @@ def npu_dynamic_block_quant(
     if chip() in ("A2", "A3"):
         require(row_block_size == 1 and col_block_size == 128, checks.OPTION)
     blocks = formats.blocks(x.shape[-2], row_block_size), formats.blocks(x.shape[-1], col_block_size)
+    if dst_type_max != 0:
+        skip("dst_type_max")
     return checks.quantised(x.shape, target), tensor((*x.shape[:-2], *blocks), "float32")
 
 

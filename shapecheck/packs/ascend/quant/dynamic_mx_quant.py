@@ -6,6 +6,7 @@ from jaxtyping import Shaped
 
 from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import checks, formats
 from shapecheck.packs.common import rules as common
@@ -46,6 +47,8 @@ def npu_dynamic_mx_quant(
     along = axis + input.ndim if axis < 0 else axis
     pairs = formats.pairs_of_groups(input.shape[axis], block_size)
     scale = tensor((*input.shape[:along], pairs, *input.shape[along + 1 :], 2), "uint8")
+    if dst_type_max != 0 or max_low_bound != 0:
+        skip("dst_type_max and max_low_bound")
     return checks.quantised(input.shape, target), scale
 
 

@@ -6,6 +6,7 @@ from jaxtyping import Shaped
 
 from shapecheck import contract_for, require
 from shapecheck.extend import reference_for
+from shapecheck.packs.ascend.gaps import skip
 from shapecheck.packs.ascend.placement import ON_NPU
 from shapecheck.packs.ascend.quant import checks, formats
 from shapecheck.packs.common import rules as common
@@ -37,6 +38,8 @@ def npu_dynamic_quant(
             require(smooth_scales.shape == (input.shape[-1],), checks.PARAMETER_SHAPE)
         else:
             require(smooth_scales.shape == (group_index.shape[0], input.shape[-1]), checks.PARAMETER_SHAPE)
+    if dst_type_max != 0:
+        skip("dst_type_max")
     return checks.quantised(input.shape, target), tensor(input.shape[:-1], "float32")
 
 

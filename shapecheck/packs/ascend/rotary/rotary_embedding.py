@@ -7,6 +7,7 @@ from shapecheck.extend import reference_for
 from shapecheck.packs.ascend import atb_checks as atb
 from shapecheck.packs.ascend import sources
 from shapecheck.packs.ascend.gaps import skip
+from shapecheck.packs.ascend.rotary import first_table
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.rotary import rotate_by_angle
 from shapecheck.vocabulary import Array, chip, contiguous, dtype, each_at_least, each_at_most, lengths
@@ -93,6 +94,7 @@ def npu_rotary_embedding(
     flat_positions = lengths(positions) if positions.ndim == 1 else lengths(positions.flatten())
     last_row = cos_sin_cache.shape[0] - 1
     require(each_at_least(flat_positions, 0) and each_at_most(flat_positions, last_row), POSITION_RANGE)
+    first_table.check_table(cos_sin_cache, flat_positions)
     if chip() == "950":
         skip("the limits of Ascend 950 on head, block and rotary widths")
 

@@ -17,7 +17,7 @@ from shapecheck.packs.ascend.sparse import arithmetic, checks
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import unwritten
 from shapecheck.packs.common.modelling import not_modelled
-from shapecheck.vocabulary import Array, chip, dtype, not_covered, on_device, tensor
+from shapecheck.vocabulary import Array, chip, dtype, each_at_most, lengths, not_covered, on_device, tensor
 
 PLAIN = "torch.ops._C_ascend.npu_sparse_flash_attention"
 QUANTISED = "torch_npu.npu_kv_quant_sparse_flash_attention"
@@ -51,13 +51,49 @@ GROUP = Rule(
     source=checks.ATTENTION,
     messages=("561002", "sparseBlockSize should be be in range"),
 )
+BEYOND = Rule(
+    "sparse-index-beyond-keys",
+    "an index names a key of its own request, and the kernel passes over any that is higher",
+    "warning",
+    hint="pass the indexer's rows for this batch: positions within a request, not slots of the cache",
+    source=checks.ATTENTION,
+)
+DROPPED = Rule(
+    "sparse-index-after-padding",
+    "the kernel stops at a row's first negative index, and so loses the keys that are named after it",
+    "warning",
+    hint="move the -1 entries to the end of each row",
+    source=checks.ATTENTION,
+)
+
+
+def taken_indices(indices: Array, ends: list[int], key_lengths: list[int], sparse_mode: int, group: int) -> list[Array]:
+    """For each request, the indices that the kernel looks at, with -1 for the rest. Padding requests have none."""
+    import numpy as np
+
+    entries = np.asarray(indices if isinstance(indices, np.ndarray) else indices.cpu())[:, 0]
+    taken = []
+    for start, end, keys in zip([0, *ends], ends, key_lengths, strict=False):
+        rows = entries[start : end if end - start <= keys else start, : max(keys, 0)]
+        visible = keys - np.arange(len(rows))[::-1, None] * (sparse_mode == 3)
+        taken.append(np.where(np.arange(rows.shape[1]) * group < visible, rows, -1))
+    return taken
+
+
+def check_picked(sparse_indices: Array, query_ends: Array, key_lengths: Array, sparse_mode: int, group: int) -> None:
+    taken = taken_indices(sparse_indices, lengths(query_ends), lengths(key_lengths), sparse_mode, group)
+    highest_picked = [int(rows.max(initial=-1)) for rows in taken]
+    last_key = [max(keys - 1, -1) // group for keys in lengths(key_lengths)]
+    require(each_at_most(highest_picked, last_key), BEYOND)
+    gaps_before_keys = sum([int(((rows[:, :-1] < 0) & (rows[:, 1:] >= 0)).sum()) for rows in taken])
+    require(gaps_before_keys == 0, DROPPED)
 
 
 def check_indices(query: Array, key: Array, sparse_indices: Array, sparse_block_size: int, largest: int) -> None:
     require(on_device(sparse_indices), ON_NPU)
     require(sparse_indices.ndim == 3, common.RANK, stop=True)
     require(sparse_indices.shape[0] == query.shape[0], INDICES)
-    require(sparse_indices.shape[1] == 1 and sparse_indices.shape[2] > 0, INDICES)
+    require(sparse_indices.shape[1] == 1 and sparse_indices.shape[2] > 0, INDICES, stop=True)
     require(sparse_block_size in POWERS_OF_TWO and sparse_block_size <= largest, GROUP, stop=True)
     require(key.shape[1] % sparse_block_size == 0, GROUP)
     if chip() == "950":
@@ -123,6 +159,7 @@ def npu_sparse_flash_attention(
     checks.check_options(layout_query, layout_kv, sparse_mode, pre_tokens, next_tokens)
     checks.check_batch(query, key, actual_seq_lengths_query, actual_seq_lengths_kv, block_table)
     check_indices(query, key, sparse_indices, sparse_block_size, 128)
+    check_picked(sparse_indices, actual_seq_lengths_query, actual_seq_lengths_kv, sparse_mode, sparse_block_size)
     require(query.shape[2] == LATENT and key.shape[3] == LATENT, WIDTH)
     if chip() == "950":
         require(query.shape[1] <= 128, checks.HEADS)
@@ -165,6 +202,7 @@ def own_kv_quant_sparse_flash_attention(
     checks.check_options(layout_query, layout_kv, sparse_mode, pre_tokens, next_tokens)
     checks.check_batch(query, key, actual_seq_lengths_query, actual_seq_lengths_kv, block_table)
     check_indices(query, key, sparse_indices, sparse_block_size, 16)
+    check_picked(sparse_indices, actual_seq_lengths_query, actual_seq_lengths_kv, sparse_mode, sparse_block_size)
     check_quantised(query, key, value, rope_head_dim)
     if key_dequant_scale is not None or value_dequant_scale is not None:
         skip("key_dequant_scale and value_dequant_scale")
@@ -204,6 +242,7 @@ def npu_kv_quant_sparse_flash_attention(
     checks.check_options(layout_query, layout_kv, sparse_mode, pre_tokens, next_tokens)
     checks.check_batch(query, key, actual_seq_lengths_query, actual_seq_lengths_kv, block_table)
     check_indices(query, key, sparse_indices, sparse_block_size, 16)
+    check_picked(sparse_indices, actual_seq_lengths_query, actual_seq_lengths_kv, sparse_mode, sparse_block_size)
     if key_dtype is not None or value_dtype is not None or key_quant_mode == 3 or return_softmax_lse:
         not_covered("dtypes that torch lacks, and what later releases add")
     require(key_quant_mode == 2 and value_quant_mode == 2 and attention_mode == 2, checks.OPTION)
