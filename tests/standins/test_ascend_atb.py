@@ -46,6 +46,17 @@ def test_chunked_prefill(npu):
     close(out, expected)
 
 
+def test_chunked_prefill_with_one_tile_for_any_length(npu):
+    q, keys = noise(5, 4, 64, dtype=torch.half), [noise(n, 2, 64, dtype=torch.half) for n in (2100, 3)]
+    (cache, table), out = paged(keys), torch.zeros_like(q)
+    cache, tile = fractal(cache), torch.full((2048, 2048), -1e4, dtype=q.dtype).triu(1)
+    npu._npu_paged_attention_splitfuse_v2(
+        q, cache, cache, table, int32([2100, 3]), tile, int32([2, 3]), 2, 4, 0.125, mask_type=5, out=out
+    )
+    for rows, own, k in zip(out.split([2, 3]), q.split([2, 3]), keys, strict=True):
+        close(rows, attention(own, k, k, sees=band(len(own), len(k)))[0])
+
+
 def test_a_causal_ring_step_starts_at_the_first_key(npu):
     q, k, v = noise(3, 2, 192), noise(7, 2, 192), noise(7, 2, 128)
     parts, mask = (*q.split([128, 64], 2), *k.split([128, 64], 2), v), torch.ones(512, 512, dtype=q.dtype).triu(1)

@@ -85,6 +85,7 @@ TILE_MASK = Rule(
         "attenMask shape must be (2048, 2048)",
         "atten_mask tensor shape must be [2048, 2048]",
         "atten_mask must be [2048, 2048]",
+        "MASK_TYPE_NORM_COMPRESS ND mask must be",
         "please set the atten_mask_shape to [2048,2048]",
     ),
 )

@@ -58,6 +58,20 @@ def check_mask(mask: Array, query_lengths: list[int], key_lengths: list[int]) ->
         skip("the shape of a mask with more than two axes")
 
 
+def check_chunks(query: Array, context_lens: Array, mask: Array, seq_len: Array, out: Array) -> None:
+    require(mask.dtype == query.dtype, atb.ADDITIVE_MASK)
+    require(on_host(seq_len), atb.HOST_LENGTHS)
+    require(len(context_lens) >= len(seq_len), common.LENGTH_COUNT)
+
+    query_lengths = lengths(seq_len)
+    key_lengths = lengths(context_lens)
+    require(each_at_least(query_lengths, 0), common.NEGATIVE_LENGTH)
+    query_tokens = sum(query_lengths)
+    require(query.shape[0] >= query_tokens and out.shape[0] >= query_tokens, atb.ROWS_EXCEEDED)
+    require(query.shape[0] <= query_tokens, PADDED_ROWS)
+    require(each_at_most(query_lengths, key_lengths), SHORT_CONTEXT)
+
+
 @contract_for(
     "torch_npu._npu_paged_attention_splitfuse",
     aliases=["torch.ops.atb._npu_paged_attention_splitfuse"],
@@ -78,20 +92,10 @@ def npu_paged_attention_splitfuse(
 ) -> None:
     kv_heads = num_kv_heads or num_heads
     paged.check_call(query, key_cache, value_cache, kv_heads, num_heads, block_table, context_lens, out)
-    require(mask.dtype == query.dtype, atb.ADDITIVE_MASK)
-    require(on_host(seq_len), atb.HOST_LENGTHS)
-    require(len(context_lens) >= len(seq_len), common.LENGTH_COUNT)
-
-    query_lengths = lengths(seq_len)
-    key_lengths = lengths(context_lens)
-    require(each_at_least(query_lengths, 0), common.NEGATIVE_LENGTH)
+    check_chunks(query, context_lens, mask, seq_len, out)
     if chip() == "310P":
-        require(each_at_least(query_lengths, 1), EMPTY_REQUEST)
-    query_tokens = sum(query_lengths)
-    require(query.shape[0] >= query_tokens and out.shape[0] >= query_tokens, atb.ROWS_EXCEEDED)
-    require(query.shape[0] <= query_tokens, PADDED_ROWS)
-    require(each_at_most(query_lengths, key_lengths), SHORT_CONTEXT)
-    check_mask(mask, query_lengths, key_lengths)
+        require(each_at_least(lengths(seq_len), 1), EMPTY_REQUEST)
+    check_mask(mask, lengths(seq_len), lengths(context_lens))
 
 
 @reference_for("torch_npu._npu_paged_attention_splitfuse", ignored=["num_heads"], host=["context_lens", "seq_len"])

@@ -270,14 +270,25 @@ def _decoded(rows: Array) -> Array:
     return kv_epilog.decode(rows, WIDTH) if rows.element_size() == 1 else rows
 
 
-def _counted(counts: Array) -> Callable[[slice, slice], Array]:
+def counted(counts: Array) -> Callable[[slice, slice], Array]:
     """The bias by which each row sees each key as often as `counts` says."""
     return lambda rows, keys: counts[rows, keys].float().log()
 
 
-def _tally(places: Array, is_used: Array, keys: int) -> Array:
+def tally(places: Array, is_used: Array, keys: int) -> Array:
     counts = places.new_zeros(len(places), keys + 1)
     return counts.scatter_add_(1, places.where(is_used, keys).long(), is_used.to(places.dtype))[:, :keys]
+
+
+def compressed_bias(rows: slice, length: int, ratio: int, picked: Array | None) -> Callable[[slice, slice], Array]:
+    """Which of a request's compressed keys each of its rows sees."""
+    import torch
+
+    seen, keys = torch.tensor(visible(rows, length, ratio), dtype=torch.long)[:, None], length // ratio
+    if picked is None:
+        return counted(torch.arange(keys) < seen)
+    places = picked[rows, 0]
+    return counted(tally(places, (torch.arange(places.shape[1]) < seen) & (places >= 0) & (places < seen), keys))
 
 
 @reference_for(NAME, ignored=_UNREAD)
@@ -314,18 +325,13 @@ def compute(
         slots = ori_sparse_indices[rows, 0, :length].long()
         used, places = slots.clamp(min=0).unique(return_inverse=True)
         keys = _decoded(ori_kv.view(torch.uint8)[used // ori_kv.shape[1], used % ori_kv.shape[1]].view(ori_kv.dtype))
-        counts = _tally(places, (slots < 0).cumsum(1) == 0, len(used))
-        return Request(rows, keys, keys, Scoring(softmax_scale, sinks=sinks, bias=_counted(counts)))
+        counts = tally(places, (slots < 0).cumsum(1) == 0, len(used))
+        return Request(rows, keys, keys, Scoring(softmax_scale, sinks=sinks, bias=counted(counts)))
 
     def compressed(request: int, rows: slice, length: int) -> Request:
         keys = _decoded(paging.read(cmp_kv, cmp_block_table[request], length // cmp_ratio, 1))
-        seen = torch.tensor(visible(rows, length, cmp_ratio), dtype=torch.long)[:, None]
-        if cmp_sparse_indices is None:
-            counts = torch.arange(len(keys)) < seen
-        else:
-            places = cmp_sparse_indices[rows, 0]
-            counts = _tally(places, (torch.arange(places.shape[1]) < seen) & (places >= 0) & (places < seen), len(keys))
-        return Request(rows, keys, keys, Scoring(softmax_scale, bias=_counted(counts)))
+        bias = compressed_bias(rows, length, cmp_ratio, cmp_sparse_indices)
+        return Request(rows, keys, keys, Scoring(softmax_scale, bias=bias))
 
     batch = range(len(seqused_kv)), paging.between(paging.integers(cu_seqlens_q)), paging.integers(seqused_kv)
     out, lse = attend_all(q.float(), WIDTH, map(window, *batch))

@@ -3,6 +3,8 @@
 Key lengths count tokens before compression. Each row of the result is in order of score, and padded with -1.
 """
 
+from collections.abc import Iterator
+
 from jaxtyping import Float, Int32, Shaped
 
 from shapecheck import contract_for, require
@@ -140,6 +142,41 @@ def make_plan(actual_seq_lengths_query: Array | None, actual_seq_lengths_key: Ar
     return checks.empty_plan(device, actual_seq_lengths_query, actual_seq_lengths_key)
 
 
+def scored(
+    query: Array,
+    key: Array,
+    weights: Array,
+    query_scale: Array,
+    key_scale: Array,
+    query_ends: Array,
+    key_lengths: Array,
+    block_table: Array,
+    sparse_mode: int,
+    ratio: int,
+) -> Iterator[tuple[slice, Array, Array]]:
+    """A few rows at a time, their scores with -inf for hidden keys, and a column of how many keys each sees."""
+    import torch
+
+    offsets = [0, *paging.integers(query_ends)][-len(block_table) - 1 :]
+    factors = weights.float() * query_scale
+    for rows, length, table_row in zip(paging.between(offsets), paging.integers(key_lengths), block_table, strict=True):
+        count = length // ratio
+        if not count:
+            continue
+        keys, scales = (arithmetic.cached(cache, table_row, count).float().T for cache in (key, key_scale))
+        for some, seen in arithmetic.pieces(rows, length, query.shape[1], sparse_mode):
+            scores = (factors[some, None] @ (query[some].float() @ keys).relu())[:, 0] * scales
+            yield some, scores.nan_to_num().masked_fill(torch.arange(count) >= seen // ratio, -torch.inf), seen // ratio
+
+
+def best(scores: Array, count: int) -> Array:
+    """The places of each row's highest scores, and -1 for hidden ones."""
+    import torch
+
+    highest, places = (part[:, :count] for part in scores.sort(descending=True, stable=True))
+    return places.masked_fill(highest == -torch.inf, -1).int()
+
+
 @reference_for(NAME, ignored=["metadata"])
 def compute(
     query: Array,
@@ -160,19 +197,9 @@ def compute(
 
     if layout_query != "TND" or layout_key != "PA_BSND":
         raise not_modelled(f"the indexer with the layouts {layout_query} and {layout_key}")
-    offsets = [0, *paging.integers(actual_seq_lengths_query)][-len(block_table) - 1 :]
-    factors = weights.float() * query_dequant_scale
     picked = query.new_full((len(query), 1, sparse_count), -1, dtype=torch.int32)
-    for rows, length, table_row in zip(
-        paging.between(offsets), paging.integers(actual_seq_lengths_key), block_table, strict=True
-    ):
-        count = length // cmp_ratio
-        if not count:
-            continue
-        keys, scales = (arithmetic.cached(cache, table_row, count).float().T for cache in (key, key_dequant_scale))
-        for some, seen in arithmetic.pieces(rows, length, query.shape[1], sparse_mode):
-            scores = (factors[some, None] @ (query[some].float() @ keys).relu())[:, 0] * scales
-            scores = scores.nan_to_num().masked_fill(torch.arange(count) >= seen // cmp_ratio, -torch.inf)
-            best, places = (part[:, :sparse_count] for part in scores.sort(descending=True, stable=True))
-            picked[some, 0, :count] = places.masked_fill(best == -torch.inf, -1).int()
+    tensors = (query, key, weights, query_dequant_scale, key_dequant_scale)
+    batch = (actual_seq_lengths_query, actual_seq_lengths_key, block_table)
+    for rows, scores, _ in scored(*tensors, *batch, sparse_mode, cmp_ratio):
+        picked[rows, 0, : scores.shape[1]] = best(scores, sparse_count)
     return picked, weights.new_empty(0, dtype=torch.float32)

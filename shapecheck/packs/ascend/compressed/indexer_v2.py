@@ -31,13 +31,13 @@ from shapecheck.vocabulary import (
 NAME = "torch.ops._C_ascend.npu_quant_lightning_indexer_v2"
 PLANNER = NAME + "_metadata"
 FP8_MODE, INT8_MODE = 1, 2
-_SOURCE = "inferred: the messages of the operator's checks, in the wheel of vllm-ascend 0.35.0rc1"
+SOURCE = "inferred: the messages of the operator's checks, in the wheel of vllm-ascend 0.35.0rc1"
 
 HEADS = Rule(
     "indexer-head-count",
     "there is one key head, and 32 or 64 query heads, or on Ascend 950 at most 64",
     hint="give each rank all of the indexer's heads",
-    source=_SOURCE,
+    source=SOURCE,
     messages=("N1 divided by N2 must equal 64 or 32", "num_heads_q should be ... or"),
 )
 RESIDUAL = Rule(
@@ -45,7 +45,7 @@ RESIDUAL = Rule(
     "cmp_residual_k is given exactly when keys are compressed and the mask is causal, "
     "and holds each request's length modulo cmp_ratio",
     hint="pass lengths // cmp_ratio as seqused_k, and lengths % cmp_ratio as cmp_residual_k",
-    source=_SOURCE,
+    source=SOURCE,
     messages=("cmp_residual_k must not be null", "cmp_residual_k must be null", "shape size of cmp_residual_k must"),
 )
 
@@ -123,6 +123,74 @@ def npu_quant_lightning_indexer_v2_metadata(
     return plan([checks.PLAN_SIZE], "int32")
 
 
+def check_modes(
+    query: Array,
+    topk: int,
+    quant_mode: int,
+    cmp_residual_k: Array | None,
+    max_seqlen_q: int,
+    layout_q: str,
+    layout_k: str,
+    mask_mode: int,
+    cmp_ratio: int,
+    return_value: int,
+    enable_dcp: bool,
+) -> None:
+    require(query.ndim >= 3, common.RANK, stop=True)
+    check_options(layout_q, layout_k, topk, quant_mode, mask_mode, cmp_ratio, query.shape[-2])
+    require(return_value in (0, 1, 2), checks.OPTION)
+    require(max_seqlen_q >= -1, common.NEGATIVE_LENGTH)
+    require((cmp_residual_k is not None) == (cmp_ratio != 1 and mask_mode != 0), RESIDUAL)
+    if enable_dcp or quant_mode > INT8_MODE or layout_q != "TND" or layout_k != "PA_BBND":
+        not_covered("context parallelism, quant_mode 3 to 5, and layouts other than TND with a paged cache")
+
+
+def check_tensors(
+    query: Array, key: Array, weights: Array, query_dequant_scale: Array, key_dequant_scale: Array, quant_mode: int
+) -> None:
+    require(on_device(query, key, weights, query_dequant_scale, key_dequant_scale), ON_NPU)
+    require(query.ndim == 3 and key.ndim == 4, common.RANK, stop=True)
+    require(query.shape[2] == 128 and key.shape[3] == 128, common.HEAD_SIZE)
+    require(dtype(query) == (indexer.FP8 if quant_mode == FP8_MODE else "int8"), common.INPUT_DTYPE)
+    require(dtype(weights) == ("float32" if quant_mode == FP8_MODE else "float16"), common.INPUT_DTYPE)
+    require(key.dtype == query.dtype, common.MIXED_DTYPES)
+    require(query_dequant_scale.dtype == key_dequant_scale.dtype == weights.dtype, common.MIXED_DTYPES)
+    require(weights.shape == query.shape[:2], checks.SHAPE)
+    require(query_dequant_scale.shape == query.shape[:2], checks.SHAPE)
+    require(key_dequant_scale.shape == key.shape[:3], checks.SHAPE, stop=True)
+    checks.check_page(key_dequant_scale)
+
+
+def check_paging(
+    query: Array,
+    key: Array,
+    cu_seqlens_q: Array,
+    cu_seqlens_k: Array | None,
+    seqused_k: Array,
+    cmp_residual_k: Array | None,
+    block_table: Array,
+    metadata: Array,
+    cmp_ratio: int,
+) -> None:
+    require(cu_seqlens_k is None, checks.OPTION)
+    require(on_device(block_table, metadata), ON_NPU)
+    require(block_table is not None and metadata is not None, checks.MISSING, stop=True)
+    check_batch(cu_seqlens_q, seqused_k, cmp_residual_k, cmp_ratio)
+    checks.check_paged(key, block_table, len(lengths(seqused_k)))
+    checks.check_offsets(cu_seqlens_q, query.shape[0])
+    common.check_blocks(block_table, lengths(seqused_k), key.shape[1], key.shape[0])
+
+
+def check_plan(
+    metadata: Array, planner: str, cu_seqlens_q: Array, seqused_k: Array, mask_mode: int, cmp_ratio: int
+) -> None:
+    planned_call = planned(metadata, planner)
+    require(planned_call.layout_q == "TND" and planned_call.layout_k == "PA_BBND", checks.PLAN, stop=True)
+    require(same_values(planned_call.cu_seqlens_q, lengths(cu_seqlens_q)), checks.PLAN)
+    require(same_values(planned_call.seqused_k, lengths(seqused_k)), checks.PLAN_KEYS)
+    require(planned_call.cmp_ratio == cmp_ratio and planned_call.mask_mode == mask_mode, checks.PLAN_KEYS)
+
+
 @contract_for(NAME)
 def npu_quant_lightning_indexer_v2(
     query: Shaped[Array, "..."],
@@ -154,40 +222,25 @@ def npu_quant_lightning_indexer_v2(
     causal_seqlens_kv_global: Int32[Array, "_"] | None = None,
     initialize_outputs: bool = True,
 ) -> tuple[Array, Array]:
-    require(on_device(query, key, weights, query_dequant_scale, key_dequant_scale), ON_NPU)
-    require(on_device(block_table, metadata), ON_NPU)
-    require(query.ndim >= 3, common.RANK, stop=True)
-    check_options(layout_q, layout_k, topk, quant_mode, mask_mode, cmp_ratio, query.shape[-2])
-    require(return_value in (0, 1, 2), checks.OPTION)
-    require(max_seqlen_q >= -1, common.NEGATIVE_LENGTH)
-    require((cmp_residual_k is not None) == (cmp_ratio != 1 and mask_mode != 0), RESIDUAL)
-    if enable_dcp or quant_mode > INT8_MODE or layout_q != "TND" or layout_k != "PA_BBND":
-        not_covered("context parallelism, quant_mode 3 to 5, and layouts other than TND with a paged cache")
+    check_modes(
+        query,
+        topk,
+        quant_mode,
+        cmp_residual_k,
+        max_seqlen_q,
+        layout_q,
+        layout_k,
+        mask_mode,
+        cmp_ratio,
+        return_value,
+        enable_dcp,
+    )
     check_one_rank(cp_world, cp_rank, cp_kv_cache_interleave_size, causal_seqlens_kv_global)
-    require(cu_seqlens_k is None, checks.OPTION)
-    require(query.ndim == 3 and key.ndim == 4, common.RANK, stop=True)
-    require(query.shape[2] == 128 and key.shape[3] == 128, common.HEAD_SIZE)
-    require(dtype(query) == (indexer.FP8 if quant_mode == FP8_MODE else "int8"), common.INPUT_DTYPE)
-    require(dtype(weights) == ("float32" if quant_mode == FP8_MODE else "float16"), common.INPUT_DTYPE)
-    require(key.dtype == query.dtype, common.MIXED_DTYPES)
-    require(query_dequant_scale.dtype == key_dequant_scale.dtype == weights.dtype, common.MIXED_DTYPES)
-    require(weights.shape == query.shape[:2], checks.SHAPE)
-    require(query_dequant_scale.shape == query.shape[:2], checks.SHAPE)
-    require(key_dequant_scale.shape == key.shape[:3], checks.SHAPE, stop=True)
-    require(block_table is not None and metadata is not None, checks.MISSING, stop=True)
-    check_batch(cu_seqlens_q, seqused_k, cmp_residual_k, cmp_ratio)
-    checks.check_paged(key, block_table, len(lengths(seqused_k)))
-    checks.check_page(key_dequant_scale)
-    checks.check_offsets(cu_seqlens_q, query.shape[0])
-    common.check_blocks(block_table, lengths(seqused_k), key.shape[1], key.shape[0])
+    check_tensors(query, key, weights, query_dequant_scale, key_dequant_scale, quant_mode)
+    check_paging(query, key, cu_seqlens_q, cu_seqlens_k, seqused_k, cmp_residual_k, block_table, metadata, cmp_ratio)
     if seqused_q is not None or output_idx_offset is not None or return_value:
         skip("seqused_q, output_idx_offset and the returned scores")
-
-    planned_call = planned(metadata, PLANNER)
-    require(planned_call.layout_q == layout_q and planned_call.layout_k == layout_k, checks.PLAN, stop=True)
-    require(same_values(planned_call.cu_seqlens_q, lengths(cu_seqlens_q)), checks.PLAN)
-    require(same_values(planned_call.seqused_k, lengths(seqused_k)), checks.PLAN_KEYS)
-    require(planned_call.cmp_ratio == cmp_ratio and planned_call.mask_mode == mask_mode, checks.PLAN_KEYS)
+    check_plan(metadata, PLANNER, cu_seqlens_q, seqused_k, mask_mode, cmp_ratio)
     return tensor((query.shape[0], 1, topk), "int32"), UNDESCRIBED
 
 
