@@ -10,6 +10,7 @@ HOST_LENGTHS = Rule(
     "the kernel plans its work from the lengths, which it reads on the host",
     hint="keep a CPU copy of the lengths and pass that",
     source=sources.WRAPPERS + " and ATB's param.cpp; vllm-ascend#2170",
+    messages=("tensor.hostData is null", "qLensTensor inTensors(...) hostData is null"),
 )
 INDEX_DTYPE = Rule(
     "index-dtype",

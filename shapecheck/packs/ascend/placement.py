@@ -7,4 +7,5 @@ ON_NPU = Rule(
     "every tensor of this call must be on the NPU, lengths and slots included",
     hint="pass the device copy, not the one kept for the scheduler",
     source="source: Ascend/op-plugin 517f2e7, op_plugin/utils/op_api_common.h",
+    messages=("Expected NPU tensor, please check whether the input tensor device is correct",),
 )

@@ -16,6 +16,7 @@ NOT_NZ = Rule(
     "warning",
     hint="cast it once with torch_npu.npu_format_cast(x, 29), after setting torch.npu.config.allow_internal_format",
     source=sources.ATB + "; the manual of npu_mla_prolog; the WeightNz operators' checks in vllm-ascend's csrc/gmm",
+    messages=("weight Format expect is FRACTAL_NZ", "Cache format only support NZ"),
 )
 
 

@@ -128,6 +128,11 @@ CHIP = Rule(
     hint="if the versions setting names the right chip, use another kernel; "
     "where 310P has this one, it may take the call in float16, or with fewer requests or keys",
     source=sources.INCRE + "; ATB's host checks",
+    messages=(
+        "MASK_TYPE_NORM_COMPRESS only supported on Atlas 300I Duo",
+        "PREFIX_ENCODER only support 800I A2/A3",
+        "candidate_mode only supported on ascend910b",
+    ),
 )
 
 LENGTH_COUNT = dataclasses.replace(

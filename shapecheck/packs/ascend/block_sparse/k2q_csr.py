@@ -25,6 +25,7 @@ ORDER = Rule(
     "order_method is 0, request by request, or 1, every request's first block and then every second",
     hint="npu_sparse_attention_score_prefill takes order 1",
     source=_SOURCE + "/k2q_csr_torch_adpt.h",
+    messages=("order_method must be 0 or 1",),
 )
 TOTALS = Rule(
     "block-totals-too-small",

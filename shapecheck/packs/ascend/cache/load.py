@@ -16,6 +16,7 @@ ALIGNMENT = Rule(
     "the heads of one token must fill a multiple of 32 bytes",
     hint="pad the heads to a multiple of 16 elements, or of 32 in an int8 cache",
     source=shared.LOAD,
+    messages=("ND format num_heads*head_size_... should be aligned to",),
 )
 UNPAIRED = Rule(
     "gather-buffer-missing",

@@ -18,36 +18,62 @@ OPTION = Rule(
     "the kernel is not built for this value",
     hint="DeepSeek-V4's kernels take little beside the published model's sizes and modes",
     source=_HOST,
+    messages=(
+        "hc_mult only supports",
+        "MXFP8 quant_group_size must be 64 or 128",
+        "cmp_ratio should be 128 or 4",
+        "cmp_mask_mode should be 3",
+        "Topk_value_mode should be 1",
+    ),
 )
 SHAPE = Rule(
     "compressed-shape-mismatch",
     "these sizes must agree",
     hint="slice every per-token tensor to the same rows, and pass each layer's own weights and caches",
     source=_HOST,
+    messages=(
+        "The hc_fn.shape[1] should be hc * d",
+        "pre_mix.shape[...] should equal x.shape",
+        "ori_sparse_indices T size should equal query T size",
+        "ori_topk_length shape must be",
+    ),
 )
 EMPTY = Rule(
     "compressed-input-empty",
     "the kernel refuses a tensor without elements",
     hint="skip the call when the batch has no tokens",
     source=_HOST,
+    messages=(
+        "ori_kv cannot be empty tensor",
+        "cmp_kv cannot be empty tensor",
+        "input x first dimension must be positive",
+    ),
 )
 MISSING = Rule(
     "compressed-argument-missing",
     "the schema lets this argument be None, but the kernel needs it",
     hint="pass the lengths, the sinks, the metadata operator's result, and a block table with each cache",
     source=_HOST,
+    messages=(
+        "input cu_seqlens_q must be provided",
+        "input sequsedKv must be provided",
+        "Seqused_ori_kv must be provided when layout_kv is PA_BBND",
+        "When cmp_sparse_indices is not nullptr, cmp_kv cannot be nullptr",
+    ),
 )
 HEADS = Rule(
     "compressed-head-count",
     "there is one key head, and the kernel is built for only some counts of query heads",
     hint="each rank needs 64 heads for the indexer; for attention a multiple of 4, or 64 or 128 with an 8-bit cache",
     source=_HOST,
+    messages=("q_head_num should be multiple of 4",),
 )
 STRIDED = Rule(
     "compressed-cache-strided",
     "the kernel takes a stride between blocks, and none within a block",
     hint="pad each page at its end, and do not slice the last axes of a cache",
     source=_HOST,
+    messages=("must be contiguous on all axes except axis 0", "only support non-continuous keying on the 0-axis"),
 )
 PLAN = Rule(
     "compressed-plan-mismatch",

@@ -39,6 +39,7 @@ HIDDEN_SIZE = Rule(
     "the hidden size is a multiple of 512, from 1024 to 10240",
     hint="pad x and both weights with zeros",
     source=_SOURCE + "op_host",
+    messages=("hiddenSize should be whthin [1k, 10k] and be 512-aligned",),
 )
 ANGLES = Rule(
     "compressor-angle-rows",

@@ -21,6 +21,7 @@ HIDDEN_SIZE = Rule(
     "warning",
     hint="vllm-ascend 0.35.0rc1 has dropped the check: name your release in the versions setting",
     source=checks.CSRC + "torch_binding.cpp",
+    messages=("The d of x only supports",),
 )
 
 

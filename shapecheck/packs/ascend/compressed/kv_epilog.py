@@ -28,6 +28,7 @@ ROOM = Rule(
     "each slot holds a quantised key and its scales",
     hint="a 512-wide key takes 640 bytes, and a 128-wide key of the indexer 132",
     source=checks.CSRC + "attention/kv_compress_epilog and indexer_compress_epilog_v2",
+    messages=("cache row width must be at least", "must be >= layout=1 row width"),
 )
 
 

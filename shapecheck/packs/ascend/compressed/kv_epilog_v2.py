@@ -3,8 +3,6 @@
 A cached row holds the whole key in narrow floats, and then a bfloat16 scale for each group.
 """
 
-import dataclasses
-
 from jaxtyping import BFloat16, Int, Shaped
 
 from shapecheck import Rule, contract_for, require
@@ -27,7 +25,6 @@ _SOURCE = (
     "source: vllm-ascend 3411ec47cc and 47a59b193c, the binding and tiling in csrc/attention/kv_compress_epilog_v2"
 )
 
-ROOM = dataclasses.replace(kv_epilog.ROOM, messages=("cache row width must be at least",))
 MODE = Rule(
     "packed-cache-mode",
     '"mxfp8_bf16" takes groups of 32 and a float8 cache, "mxfp4_bf16" groups of 16 or 32 and a uint8 cache; '
@@ -89,11 +86,11 @@ def kv_compress_epilog_v2(
     key_bytes = (x.shape[1] if mode == FP8_MODE else x.shape[1] // 2) + 2 * (x.shape[1] // quant_group_size)
     if cache.ndim == 2:
         require(contiguous(cache), STRIDED)
-        require(cache.shape[1] >= formats.blocks(key_bytes, 32) * 32, ROOM)
+        require(cache.shape[1] >= formats.blocks(key_bytes, 32) * 32, kv_epilog.ROOM)
         slots = cache.shape[0]
     else:
         require(cache.shape[2] == 1, checks.HEADS)
-        require(cache.shape[3] >= key_bytes, ROOM)
+        require(cache.shape[3] >= key_bytes, kv_epilog.ROOM)
         require(cache.stride(3) == 1 and cache.stride(0) % 32 == 0, STRIDED)
         slots = cache.shape[0] * cache.shape[1]
     require(each_at_most(slot_mapping, slots - 1), DROPPED)

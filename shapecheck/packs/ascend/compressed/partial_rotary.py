@@ -23,6 +23,7 @@ MODE = Rule(
     'A2 and A3 take only "interleave", and a mode that no chip knows leaves x as it is, in silence',
     hint='pass rotary_mode="interleave"',
     source=_TILING + " and torch_binding.cpp",
+    messages=("mode only support interleave",),
 )
 SLICE = Rule(
     "partial-rotary-slice",
@@ -35,12 +36,14 @@ ROWS = Rule(
     "cos and sin have a row for each token of x",
     hint="slice or pad them as x is, and view them as (tokens, 1, 1, width)",
     source=_TILING,
+    messages=("The shape of the input x, cos and sin is not supported",),
 )
 FLOAT_ANGLES = Rule(
     "partial-rotary-float-angles",
     "with float32 angles and a 16-bit x, A2 and A3 rotate 16, 32, 48 or 64 elements, by one angle for each token",
     hint="view x as (tokens, 1, heads, width), or cast cos and sin to the dtype of x",
     source=_TILING,
+    messages=("float32 cos/sin only supports the special interleave tiling path",),
 )
 
 

@@ -20,6 +20,7 @@ HEADS = Rule(
     "value heads are shared out evenly among key heads, and their number and width are limited",
     hint="pass the heads of this rank: the recurrent kernel takes 256 of width 512, the chunked one 64 of width 128",
     source=RECURRENT + "; Ascend/op-plugin 517f2e7, torch_npu-npu_chunk_gated_delta_rule.md",
+    messages=("nk and nv should no bigger than 256", "nv should be an integer multiple of nk"),
 )
 STATE_INDEX = Rule(
     "state-index-out-of-range",

@@ -14,6 +14,7 @@ TOKENS = Rule(
     "x and y need a row for each token, and each token or run of tokens an adapter's index",
     hint="narrow the indices to the rows of x, padding included",
     source=BINDING,
+    messages=("the first dimension of x, y, indices should be same",),
 )
 WEIGHT = Rule(
     "lora-weight-shape",
@@ -21,6 +22,7 @@ WEIGHT = Rule(
     "and the kernel takes those widths from its other arguments",
     hint="pad or shard the weight as x and y are",
     source=KERNELS,
+    messages=("weight should be [num_loras, hidden_out, hidden_in]",),
 )
 ADAPTER = Rule(
     "lora-index-out-of-range",

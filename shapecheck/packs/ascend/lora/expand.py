@@ -23,6 +23,11 @@ SLICE = Rule(
     "the slice lies within the columns of y, and is at least as wide as the rank",
     hint="under tensor parallelism, pass this rank's offset and size",
     source=shared.BINDING,
+    messages=(
+        "slice offset should be no smaller than 0",
+        "slice_size + slice_offset should be smaller than",
+        "hidden in should be smaller than hidden out",
+    ),
 )
 
 

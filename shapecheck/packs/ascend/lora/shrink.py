@@ -17,6 +17,7 @@ NOT_NARROWER = Rule(
     "the rank must be less than the width of x",
     hint="lower max_lora_rank, or the tensor parallelism that narrows this layer",
     source=shared.BINDING,
+    messages=("hidden in should be greater than hidden out",),
 )
 
 

@@ -32,6 +32,7 @@ TOO_WIDE = Rule(
     "and fewer than 65,536 inputs, or 20,000 for a 4-bit weight",
     hint="split the experts by tensor parallelism, or call the product and the activation apart",
     source=SOURCE,
+    messages=("n should not be greater than 10240",),
 )
 ASSIST = Rule(
     "int4-bias-missing",

@@ -25,6 +25,7 @@ RANK = Rule(
     "each operand has two to six axes",
     hint="give a single token a row axis, with unsqueeze(0)",
     source=shared.QUANTISED,
+    messages=("dim num should be 2 ~ 6",),
 )
 NOT_QUANTISED = Rule(
     "operand-not-quantised",

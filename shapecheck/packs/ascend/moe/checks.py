@@ -15,6 +15,7 @@ OPTION = Rule(
     "the kernel has no such mode",
     hint="modes are small integers, whose meanings differ between kernels: see this one's manual",
     source=f"{GATING}; Ascend/op-plugin 517f2e7, the manual of each operator",
+    messages=("renorm is: ... but currently only support", "norm type is: ... but currently only support"),
 )
 TOKENS = Rule(
     "moe-token-mismatch",

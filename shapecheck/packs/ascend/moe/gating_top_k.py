@@ -68,6 +68,10 @@ TABLE = Rule(
     "input_ids and tid2eid come together, and each token's id picks a row of k experts",
     hint="replace the ids of padding with 0, and build the table for the whole vocabulary",
     source=_HASH_KERNEL,
+    messages=(
+        "The tid2eid should not be empty when inputIds has value",
+        "The inputIds should not be empty when tid2eid has value",
+    ),
 )
 FACTORS = Rule(
     "gating-factor-not-positive",

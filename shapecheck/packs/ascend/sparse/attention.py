@@ -37,12 +37,17 @@ WIDTH = Rule(
     "the latent is 512 wide and the rotated part 64; a quantised cache packs them into 656 bytes",
     hint="the model needs kv_lora_rank=512 and qk_rope_head_dim=64",
     source=checks.ATTENTION,
+    messages=("qk_head_dim only support 512", "rope_head_dim should be 64"),
 )
 ROTATED = Rule(
     "sparse-rope-mismatch",
     "query_rope and key_rope come together, and have the tokens and heads of query and key",
     hint="slice or gather both parts alike",
     source=checks.ATTENTION,
+    messages=(
+        "Rope exists, they should be both null or exist",
+        "The dimensions of query and query_rope should be equal",
+    ),
 )
 GROUP = Rule(
     "sparse-block-size",

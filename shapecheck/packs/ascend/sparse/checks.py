@@ -39,6 +39,7 @@ HEADS = Rule(
     "keys have one head, and the kernel is built for only some counts of query heads",
     hint="a power of two up to 64 suits all; Ascend 950's indexers need at least 8",
     source=INDEXER,
+    messages=("group num should be in 1 ~ 64, 128", "is numhead, only support 1"),
 )
 ARGUMENT = Rule(
     "sparse-paging-incomplete",

@@ -21,18 +21,25 @@ COUNT = Rule(
     "an indexer picks 1 to 2,048 keys, or if it is not quantised a multiple of 1,024 up to 8,192",
     hint="pass the model's index_topk as sparse_count",
     source=checks.INDEXER,
+    messages=("input attr sparse_count must > 0 and <=",),
 )
 PER_HEAD = Rule(
     "indexer-factor-shape",
     "weights and scales have one entry for each head of each token",
     hint="give them the shape of the query, or of the cache, without its last axis",
     source=checks.INDEXER,
+    messages=("input query, weights and sparse_indices dim 0 are", "the dim num of weights's shape should be"),
 )
 DTYPES = Rule(
     "indexer-quant-dtype",
     "int8 goes with float16 weights and scales; float8 needs Ascend 950, and those or bfloat16 and float32",
     hint="cast the weights and both scales to float16",
     source=checks.INDEXER,
+    messages=(
+        "The data types of the input query and key must be int8",
+        "The data types of the input weights must be float16",
+        "query_dequant_scale and key_dequant_scale must be float16",
+    ),
 )
 
 

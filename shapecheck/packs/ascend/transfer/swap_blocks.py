@@ -14,6 +14,7 @@ DIRECTION = Rule(
     "direction is 0, 1 or 2",
     hint="pass 0 to copy to the device, 1 to the host, and 2 within the device",
     source=_SOURCE,
+    messages=("swap_blocks_batch: invalid direction",),
 )
 STRIDED = Rule(
     "address-table-strided",
