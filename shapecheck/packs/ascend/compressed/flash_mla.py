@@ -179,7 +179,7 @@ def npu_sparse_flash_mla_metadata(
         skip("the lengths, unless queries are packed and each paged cache has one length for each request")
     else:
         check_lengths(cu_seqlens_q, seqused_ori_kv)
-        require(non_decreasing(cu_seqlens_q), common.NOT_CUMULATIVE)
+        require(non_decreasing(lengths(cu_seqlens_q)), common.NOT_CUMULATIVE)
         require(ori_topk == 0 or ori_mask_mode != NO_MASK or ori_topk_length is not None, checks.MISSING)
         if has_cmp_kv:
             check_lengths(cu_seqlens_q, seqused_cmp_kv)
