@@ -25,6 +25,7 @@ ORDER = Rule(
     "order_method is 0, request by request, or 1, every request's first block and then every second",
     hint="npu_sparse_attention_score_prefill takes order 1",
     source=_SOURCE + "/k2q_csr_torch_adpt.h",
+    messages=("order_method must be 0 or 1",),
 )
 TOTALS = Rule(
     "block-totals-too-small",
@@ -75,8 +76,8 @@ def npu_k2q_csr(
     require(each_at_most(blocks_reached, request_blocks), BEYOND)
     rows = total_rows if total_rows >= 0 and max_kv >= 0 else lengths(cu_block_lens)[-1]
     flat = tensor((q2k.shape[0], q2k.shape[1] * q2k.shape[2]), "int32")
-    if q_global_offset != 0:
-        skip("q_global_offset")
+    if q_global_offset != 0 or use_simt != 0:
+        skip("q_global_offset and use_simt")
     return tensor((q2k.shape[0], rows + 1), "int32"), flat, flat
 
 
