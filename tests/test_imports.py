@@ -3,6 +3,10 @@
 import ast
 import importlib
 
+import pytest
+
+from shapecheck import ContractError
+from shapecheck.core.contracts import listing
 from tests.helpers import ROOT
 
 SOURCES = {path: ast.parse(path.read_text()) for path in (ROOT / "shapecheck").rglob("*.py")}
@@ -42,3 +46,29 @@ def test_loading_the_packs_imports_no_torch(project):
     loaded = project.python("-c", code).stdout.split()
     assert "shapecheck.packs.ascend.attention.fused" in loaded
     assert "torch" not in loaded and "triton" not in loaded
+
+
+def test_a_guard_imports_only_the_kernels_that_it_meets(project):
+    project.write("torch_npu.py", "def npu_rms_norm(self, gamma, epsilon=1e-6): ...")
+    code = """
+import sys, shapecheck, torch_npu
+def kernels(): return sum(name.startswith("shapecheck.packs.") for name in sys.modules)
+with shapecheck.guard():
+    print(kernels())
+    try:
+        torch_npu.npu_rms_norm("x", None)
+    except shapecheck.ContractViolation:
+        print(kernels())
+"""
+    before, after = map(int, project.python("-c", code).stdout.split())
+    assert before == 0 < after < 20
+
+
+def test_the_list_of_contracts_is_current(project):
+    printed = project.python(str(ROOT / "docs" / "make_listing.py")).stdout
+    assert printed == listing.FILE.read_text(), "run `make docs`"
+
+
+def test_a_listed_contract_that_is_gone_is_named():
+    with pytest.raises(ContractError, match="json does not declare acme"):
+        listing.Listed("json", "json", True, "acme.pool").prepare()

@@ -10,7 +10,7 @@ from shapecheck.sweep.engines import Limits
 Features = tuple[str, ...]
 
 LOOKUPS = ("ngram", "ngram-gpu")
-DRAFT_MODELS = ("eagle", "eagle3", "mtp", "draft-model", "dflash", "medusa")
+DRAFT_MODELS = ("eagle", "eagle3", "mtp", "draft-model", "dflash", "dspark", "medusa")
 DRAFTERS = (*LOOKUPS, *DRAFT_MODELS)
 ADAPTER_RANKS = {"lora": 16, "lora128": 128}
 WINDOW = 24

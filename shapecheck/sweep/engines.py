@@ -69,7 +69,8 @@ class Server(abc.ABC):
     log-probabilities of some tokens at each new position. `attention` and `drafter` are the functions at which wrong
     tokens and wrong drafts are reported.
 
-    `scores` has the same for each position but the first of a prompt, where a request asks for `prompt_logprobs`.
+    `scores` has the same for each position but the first of a prompt, where a request asks for `prompt_logprobs`. A
+    configuration that allows none turns `gives_scores` off.
 
     If the engine tells them, `routes` has each request's experts by token and layer, and `loads` the tokens that each
     expert of each layer had in the first so many steps.
@@ -79,7 +80,7 @@ class Server(abc.ABC):
 
     attention: Callable[..., Any]
     drafter: Callable[..., Any]
-    keeps_caches = False
+    keeps_caches, gives_scores = False, True
 
     def __init__(self) -> None:
         self.steps: list[Step] = []

@@ -56,7 +56,7 @@ class Oracle:
                 continue
             text, rows = self.texts[number], self.plain[number].logits[0]
             scores = self.server.scores.get(number, [])
-            if len(scores) != (request.prompt - 1) * (request.scored and any(given for _, given in made)):
+            if len(scores) != (request.prompt - 1) * (request.scored and self.server.gives_scores):
                 yield number, 1, f"{len(scores)} scores came back for a prompt of {request.prompt}"
             for place, given in enumerate([*scores, *(given for _, given in made)], request.prompt - len(scores)):
                 token, row = text[place], rows[place - 1].log_softmax(-1)

@@ -192,12 +192,34 @@ class DFlash(Drafter):
         }
 
     def logits(self, known: list[int], drafts: list[int]) -> Tensor:
+        return self._of_block(known, len(drafts))[1:]
+
+    def _of_block(self, known: list[int], masks: int) -> Tensor:
         model, layer = self.target.model, self.target.model.layers[0]
-        block = model.embed_tokens(torch.tensor(known[-1:] + [self._MASK] * len(drafts)))
+        block = model.embed_tokens(torch.tensor(known[-1:] + [self._MASK] * masks))
         rows = torch.cat([self._norm(self._states(known[:-1])[1]), layer.input_layernorm(block)])
         x = block + self._through(layer.self_attn, rows, seen=len(rows))[-len(block) :]
         x = x + layer.mlp(layer.post_attention_layernorm(x))
-        return self.target.lm_head(model.norm(x[1:]))  # type: ignore[no-any-return]
+        return self.target.lm_head(model.norm(x))  # type: ignore[no-any-return]
+
+
+class DSpark(DFlash):
+    """The last token's own row gives the first draft, and each row gets a bias from the draft before it."""
+
+    _RANK = 16
+
+    def _make(self, saved: Weights) -> None:
+        super()._make(saved)
+        self.config |= {
+            "architectures": ["Qwen3DSparkModel"],
+            "markov_rank": self._RANK,
+            **self.config["dflash_config"],
+        }
+        self._from, self._to = rounded(torch.randn(VOCABULARY, self._RANK)), 4 * _noise(VOCABULARY, self._RANK)
+        self.weights |= {"markov_head.markov_w1.weight": self._from, "markov_head.markov_w2.weight": self._to}
+
+    def logits(self, known: list[int], drafts: list[int]) -> Tensor:
+        return self._of_block(known, len(drafts) - 1) + self._from[known[-1:] + drafts[:-1]] @ self._to.T
 
 
 class Medusa(Drafter):
@@ -224,5 +246,6 @@ METHODS: dict[str, type[Drafter]] = {
     "mtp": Mtp,
     "draft-model": DraftModel,
     "dflash": DFlash,
+    "dspark": DSpark,
     "medusa": Medusa,
 }

@@ -80,13 +80,14 @@ class Ascend(Vllm):
         return {"chip": "A3" if "a3" in features else "950" if "a5" in features else "A2"}
 
     def factors(self, source: Path) -> list[Sequence[str]]:
-        return [*super().factors(source), *choices(ascend_features.FACTORS), ("", *ascend_features.SWITCHES), ("", "a3", "a5")]
+        return [*super().factors(source), *choices(ascend_features.FACTORS)]
 
     def families(self, source: Path) -> list[list[Sequence[str]]]:
         first, *others = self.runners(source)
         dense = [[first] if factor == [first, *others] else factor for factor in self.dense(source)]
         families = [[*choices(line), [first]] for line in ascend_features.FAMILIES.strip().splitlines()]
-        return [dense, *families, *([*choices(line), [name]] for name in others for line in ascend_features.SECOND_RUNNER)]
+        second = ascend_features.SECOND_RUNNER.strip().splitlines()
+        return [dense, *families, *([*choices(line), [name]] for name in others for line in second)]
 
     def prepare(self, source: Path, scratch: Path) -> None:
         wanted = _vllm_for(source)
@@ -104,7 +105,8 @@ class Ascend(Vllm):
         """The second runner has other settings for balancing experts. Chunks and prefixes force blocks of 128."""
         if "block256" in features and not {"chunked", "prefix"}.isdisjoint(features):
             return False
-        if "sparse" in features and "decode-node" in features:  # It takes a first token for a prefill, which it cannot do.
+        # Sparse attention takes a request's first token for a prefill, which a real decode node is spared.
+        if "sparse" in features and "decode-node" in features:
             return False
         is_balanced = not {"eplb", "expert-map", "shifted-map"}.isdisjoint(features)
         return super().allows(features) and not (is_balanced and "v2" in features)

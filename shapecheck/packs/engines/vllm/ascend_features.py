@@ -2,8 +2,11 @@
 
 from typing import Any
 
-FACTORS = """|w8a8|w8a8-attention|w8a8-dynamic|w8a16|w4a4|flatquant|w4a8|w4a16|w8a8-fp8|mxfp8|mxfp4|w4a8-mxfp|w4a16-mxfp|c8
-|eplb|expert-map|shifted-map |redundant |older-cann"""
+FACTORS = """
+|w8a8|w8a8-attention|w8a8-dynamic|w8a16|w4a4|flatquant|w4a8|w4a16|w8a8-fp8|mxfp8|mxfp4|w4a8-mxfp|w4a16-mxfp|c8
+|eplb|expert-map|shifted-map |redundant |older-cann
+|shared-dp|shared-overlap|fused-mc2|prefill-mc2|dsa-cp|reduce-sample|block-verify|nz|one-stream|paged
+|split-head|split-mlp|split-embedding|split-output |int8-index|int8-latent|block-store|nz-cache |a3|a5"""
 # A family to a line. Most have chunked prefill, as a server does unless told otherwise.
 FAMILIES = """
 eager|decode-graph chunked tp2|pp2|tp2+dcp+one-kv-head |eagle3 |async
@@ -19,6 +22,14 @@ decode-graph+odd-size+mtp+dsa-cp|eager+dcp+interleave+prefix|eager+dcp chunked+s
 eager+long sparse+int8-index|moe
 eager+int8-latent|eager+w8a8-dynamic+int8-index chunked+sparse
 eager+one-stream|decode-graph+async|eager+dsa-cp chunked+compressed+tp2
+eager+one-stream|eager|eager+dsa-cp chunked+compressed+tp2+w8a8-dynamic
+eager+w8a8-attention|eager+block-store|eager+tp2+dsa-cp+w8a8-dynamic+int8-latent chunked+sparse
+eager+w8a8-attention|decode-graph+nz-cache|decode-graph+dp2+ep+split-output chunked+mla+decode-node
+eager+tight+decode-node+split-embedding|decode-graph+split-mlp chunked+mla+mtp+dp2+ep
+eager+chunked|eager+w8a8-dynamic moe+tp2+dp2+ep
+eager+dp2+w8a8-dynamic+prefill-mc2|eager+tp2+w4a8 moe+wide+ep+a3
+eager+chunked+hybrid+older-cann
+eager+tp2+dflash|eager+dspark chunked+qwen
 eager|decode-graph chunked+hybrid |mtp
 eager+hybrid+prefix+tp2+dcp+one-kv-head|eager+hybrid+tp2+dcp+one-kv-head|piecewise+hybrid-dense+prefix+mtp chunked
 eager|decode-graph chunked+sinks
@@ -31,10 +42,14 @@ eager+w8a8+tp2|piecewise+w8a8-dynamic|eager+w8a16|eager+w4a4 odd-width
 eager+flatquant|eager+moe+w4a8+nz|eager+moe+w4a16|eager+moe+w8a8-dynamic+tp2+ep+eplb
 eager+moe+w8a8-dynamic|decode-graph+mla+w8a8-dynamic+shared-overlap+six-heads
 eager+a5+odd-width mxfp8|mxfp4|w8a8-fp8
-eager+a5 mla+mxfp8+shared-overlap|moe+mxfp4|mla+w4a8-mxfp
+eager+a5 mla+mxfp8+shared-overlap|moe+mxfp4|mla+w4a8-mxfp|moe+w4a16-mxfp|moe+w8a8-fp8
 decode-graph+eagle3+eager-drafter|eager+mla+mtp|eager+sparse+int8-index|eager+hybrid chunked+a5
 """
-SECOND_RUNNER = ("eager|decode-graph chunked+async |eagle3|moe+tp2+ep", "eager+chunked mla|hybrid|dflash+qwen")
+SECOND_RUNNER = """
+eager|decode-graph chunked+async |eagle3|moe+tp2+ep
+eager+chunked mla|mla+mtp|hybrid|dflash+qwen|compressed+tp2|moe+dp2+ep
+piecewise+pp2|decode-graph+dspark+qwen chunked
+"""
 _RECOMPUTING = {"scheduler_config": {"recompute_scheduler_enable": True}}
 # The features that are entries of `additional_config`.
 SWITCHES: dict[str, dict[str, Any]] = {

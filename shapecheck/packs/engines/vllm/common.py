@@ -21,7 +21,7 @@ GRAPH_MODES = {
     "full-graph": "FULL",
     "both-graphs": "FULL_AND_PIECEWISE",
 }
-_METHODS = ("ngram", "ngram-gpu", "eagle", "eagle3", "mtp", "draft-model", "dflash", "medusa")
+_METHODS = ("ngram", "ngram-gpu", "eagle", "eagle3", "mtp", "draft-model", "dflash", "dspark", "medusa")
 _MODELS = "|window|qwen|moe|mla|sparse|compressed|hybrid|hybrid-dense|sinks"
 _FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-width |wide |head128
 |six-heads |yarn |bf16|fp16 |block32|block256 |lora|lora128 |drafts1|drafts5 |eager-drafter |unpadded
@@ -30,6 +30,7 @@ _FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-widt
 _NEEDS = {
     "mtp": "mla sparse hybrid hybrid-dense",
     "dflash": "qwen",
+    "dspark": "qwen",
     "six-heads": "mla",
     "tight": "chunked",
     "decode-node": "chunked",

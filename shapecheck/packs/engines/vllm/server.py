@@ -28,6 +28,7 @@ class VllmServer(Server):
 
         super().__init__()
         self._adapter, self._logprobs = adapter, options["max_logprobs"] or None
+        self.gives_scores = self._logprobs is not None
         try:
             config = EngineArgs(**options).create_engine_config()
         except (ValueError, NotImplementedError) as error:
@@ -84,7 +85,7 @@ class VllmServer(Server):
         from vllm.lora.request import LoRARequest
 
         fixed = {"max_tokens": count, "ignore_eos": True, "detokenize": False, "logprobs": self._logprobs}
-        if self._logprobs is None:  # The configuration allows no scores.
+        if not self.gives_scores:
             sampling = {name: value for name, value in sampling.items() if name != "prompt_logprobs"}
         options = SamplingParams(**{"temperature": 0, **sampling}, **fixed)
         adapter = LoRARequest("adapter", 1, str(self._adapter)) if self._adapter and is_adapted else None
