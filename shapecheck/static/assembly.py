@@ -3,7 +3,7 @@
 import ast
 
 from shapecheck.static.contracts import bodies, decorated
-from shapecheck.static.interpreter import calls, expressions, statements
+from shapecheck.static.interpreter import calls, effects, expressions, statements
 from shapecheck.static.interpreter.globals import Globals
 from shapecheck.static.interpreter.interpreter import Exhausted, Interpreter
 from shapecheck.static.interpreter.state import Frame, PathEnded
@@ -25,6 +25,7 @@ class FullInterpreter(Interpreter):
     index = indexing.index
     write = indexing.assign
     tensor_attribute = tensors.attribute
+    escape = effects.escape
     call_kernel = bodies.call
     call_source = decorated.call
     modelled = dispatch.modelled

@@ -21,9 +21,10 @@ from shapecheck.static.interpreter import calls, instances, objects
 from shapecheck.static.interpreter.interpreter import Exhausted, Interpreter
 from shapecheck.static.interpreter.records import Records
 from shapecheck.static.interpreter.state import PathEnded
+from shapecheck.static.source import spelling
 from shapecheck.static.source.index import Site, Source
 from shapecheck.static.source.reach import ALLOCATORS
-from shapecheck.static.source.syntax import Definition, descendants, name_of, statements, summary_of
+from shapecheck.static.source.syntax import Definition, calls_in, descendants, name_of, statements, summary_of
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function
 from shapecheck.static.symbolic.values import Value
@@ -34,14 +35,13 @@ from shapecheck.static.verdicts.results import UNDECIDED, Results
 # The steps for a function that only calls others which have checks. Those get a run of their own if it ends early.
 DISTANT_BUDGET = 2000
 MODEL_BUDGET = 20_000
-_REPLACING = frozenset({"patch", "object", "multiple", "Mock", "MagicMock", "setattr", "setitem"})
 
 
 class FileCheck:
     def __init__(self, globals: FullGlobals, source: Source, checked: Container[Path]) -> None:
         self.globals, self.source, self.results = globals, source, Results(files=1)
         self.judge = Judge(globals, checked, self.results)
-        self.uses_mocks = _uses_mocks(source)
+        self.uses_mocks = spelling.uses_mocks(source)
         self.entered: set[ast.AST] = set()
         self.started: set[ast.AST] = set()
         self.let_go: dict[ast.AST, Function] = {}
@@ -61,7 +61,7 @@ class FileCheck:
                             function, functools.partial(self._check_body, function, declared, rank, by_default)
                         )
         top = globals.top_level(source)
-        called = {name_of(call.func) for call in _calls_in(top.node)}
+        called = {name_of(call.func) for call in calls_in(top.node)}
         if not called.isdisjoint(globals.reach.names(source)) or self._builds_a_model(called):
             self._start_at(top)
         # Callers go first, so that a helper is seen with its real arguments.
@@ -76,11 +76,10 @@ class FileCheck:
         self._start_at_callbacks(functions)
         self._start_at_methods(every, spelt := dict(kernel_calls(globals, source)))
         for function in every:
-            if function.node not in self.entered and (
-                globals.reach.has_own_shapes(function.node) or self._has_layers(function)
-            ):
+            has_layers = function.owner is not None and spelling.has_layers(function.node, function.owner.node)
+            if function.node not in self.entered and (globals.reach.has_own_shapes(function.node) or has_layers):
                 self._start_at(function, alone=True)
-        for call in descendants(source.tree) if "shapecheck" in source.text or "jaxtyped" in source.text else ():
+        for call in source.nodes if "shapecheck" in source.text or "jaxtyped" in source.text else ():
             if isinstance(call, ast.Call) and self._wraps_by_hand(call):
                 self._undecided(top, REMAINING, "a contract is followed only as a decorator", call)
         self.results.without_contract.update(spelt)
@@ -120,19 +119,9 @@ class FileCheck:
         classes = [self.globals.global_name(self.source, name) for name in sorted(called) if name[:1].isupper()]
         return any(isinstance(cls, Class) and objects.is_module(self._interpreter(), cls) for cls in classes)
 
-    def _has_layers(self, function: Function) -> bool:
-        """Whether it is the `forward` of a class that makes several of torch's own layers."""
-        inits = (
-            function.owner.bindings.get("__init__", ())
-            if function.owner and function.qualname.endswith(".forward")
-            else ()
-        )
-        calls_made = [node for init in inits if isinstance(init, Definition) for node in _calls_in(init)]
-        return sum(name_of(call.func).startswith(("Linear", "Conv")) for call in calls_made) > 1
-
     def _start_at_callbacks(self, functions: list[Function]) -> None:
         """The calls that were followed are not all that such a function gets. Its other arguments are lost."""
-        handed_on = _handed_on(self.source) if functions else set()
+        handed_on = spelling.handed_on(self.source) if functions else set()
         named = [
             f
             for f in functions
@@ -278,7 +267,7 @@ class FileCheck:
             }
             missed = [
                 call
-                for call in _calls_in(function.node)
+                for call in calls_in(function.node)
                 if (call.lineno, call.col_offset, call.end_lineno) not in reached
             ]
             missed = [call for call in missed if self._has_contract(call)]
@@ -310,34 +299,3 @@ class FileCheck:
 def _place_of(function: Function) -> Site:
     node = function.node
     return Site(function.source.path, node.lineno, node.col_offset, node.lineno, function.qualname)
-
-
-def _handed_on(source: Source) -> set[str]:
-    """The names that are used other than by calling them."""
-    nodes = descendants(source.tree)
-    called = {node.func for node in nodes if isinstance(node, ast.Call)}
-    return {
-        name_of(n)
-        for n in nodes
-        if isinstance(n, ast.Name | ast.Attribute) and isinstance(n.ctx, ast.Load) and n not in called
-    }
-
-
-def _uses_mocks(source: Source) -> bool:
-    if "mock" not in source.text and "monkeypatch" not in source.text:
-        return False
-    if summary_of(source.tree).called.isdisjoint(_REPLACING):
-        return False
-    nodes = [node for node in statements(source.tree.body, True) if isinstance(node, ast.Import | ast.ImportFrom)]
-    imported = [f"{getattr(node, 'module', '')}.{alias.name}" for node in nodes for alias in node.names]
-    fixtures = {argument.arg for _, node, _ in source.functions for argument in node.args.args}
-    return any("mock" in name.split(".") for name in imported) or not fixtures.isdisjoint({"monkeypatch", "mocker"})
-
-
-def _calls_in(function: Any) -> list[ast.Call]:
-    """The calls in a function's own statements."""
-    simple = [node for node in statements(function.body) if not isinstance(node, Definition | ast.ClassDef)]
-    parts = [
-        part for node in simple for part in ast.iter_child_nodes(node) if isinstance(part, ast.expr | ast.withitem)
-    ]
-    return [node for part in parts for node in descendants(part) if isinstance(node, ast.Call)]

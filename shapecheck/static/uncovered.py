@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shapecheck.static.interpreter.globals import Globals
 from shapecheck.static.source.index import Site, Source
-from shapecheck.static.source.syntax import descendants, name_of, statements
+from shapecheck.static.source.syntax import name_of, statements
 
 _OPERATOR = re.compile(r"torch\.ops\.(?!aten\.|prims\.|higher_order\.|load_library)\w+\.\w")
 _NO_KERNEL = re.compile(r"_*([A-Z]|(is|has|can|use|supports?)_)")
@@ -24,7 +24,7 @@ def kernel_calls(globals: Globals, source: Source) -> Iterator[tuple[Site, str]]
     classes = tuple(f"{dotted}." for dotted in imports.values() if globals.has_methods(dotted))
     spellings = (each for name in globals.contracts.names for each in globals.contracts.spellings(name))
     methods = {each.rpartition(".")[2] for each in spellings if each.startswith(classes)} if classes else set()
-    for call in (node for node in descendants(source.tree) if isinstance(node, ast.Call)):
+    for call in (node for node in source.nodes if isinstance(node, ast.Call)):
         is_launch, func = isinstance(call.func, ast.Subscript), getattr(call.func, "value", call.func)
         parts = _dotted(func if is_launch else call.func)
         if not parts or _NO_KERNEL.match(parts[-1]):

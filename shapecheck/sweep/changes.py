@@ -15,6 +15,7 @@ from typing import Any
 
 from shapecheck.core.base.errors import SettingsError
 from shapecheck.core.base.writing import write_whole
+from shapecheck.sweep import ordering
 from shapecheck.sweep.results import Lines, Outcome
 from shapecheck.sweep.scenarios import Scenario
 
@@ -81,6 +82,13 @@ def _statements(text: bytes, lines: Collection[int]) -> dict[int, tuple[range, b
     return found
 
 
+def _functions_around(text: bytes, lines: set[int]) -> set[int]:
+    statements = _statements(text, range(1, len(text.splitlines()) + 1)).values()
+    return {
+        line for own, at_import in set(statements) if not at_import and any(n in own for n in lines) for line in own
+    }
+
+
 class Reach:
     """The lines that each scenario reached, kept in `folder` with the text that they are lines of."""
 
@@ -126,24 +134,19 @@ class Reach:
             return True
 
     def likeliest_first(self, groups: list[list[Scenario]], changed: Lines) -> list[list[Scenario]]:
-        """Each configuration is the one that adds most to the lines reached in the changed files, for its time."""
+        """Configurations that have never run come last."""
+        runs = [self._run_of(group) for group in groups]
+        near = {name: _functions_around(_text(self._source / name), lines) for name, lines in changed.items()}
+        return [groups[at] for at in ordering.likeliest_first(runs, near)]
 
-        def known(group: list[Scenario]) -> tuple[set[tuple[str, int]], float]:
-            records = [self._record(scenario) for scenario in group]
-            files = [(name, record["files"].get(name, ["", []])[1]) for record in records for name in changed]
-            return {(name, line) for name, lines in files for line in lines}, sum(each["seconds"] for each in records)
-
-        try:
-            left = [(group, *known(group)) for group in groups]
-        except (OSError, ValueError, KeyError, TypeError):
-            return groups
-        ordered, worth = [], dict.fromkeys(set().union(*(lines for _, lines, _ in left)), 1.0)
-        while left:  # A line counts for half as much each time that it is reached again.
-            merits = [sum(map(worth.__getitem__, lines)) / (10 + seconds) for _, lines, seconds in left]
-            group, lines, _ = left.pop(merits.index(max(merits)))
-            ordered.append(group)
-            worth |= {line: worth[line] / 2 for line in lines}
-        return ordered
+    def _run_of(self, group: list[Scenario]) -> ordering.Run:
+        lines, seconds = Lines(), 0.0
+        for scenario in group:
+            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+                seconds += (record := self._record(scenario))["seconds"]
+                for name, (_, reached) in record["files"].items():
+                    lines.setdefault(name, set()).update(reached)
+        return ordering.Run(lines, seconds)
 
     def _record(self, scenario: Scenario) -> Any:
         return json.loads(self._file(scenario).read_bytes())

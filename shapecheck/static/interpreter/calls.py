@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import cast
 
 from shapecheck.core.contracts.callees import LIBRARIES
-from shapecheck.static.interpreter import declared_classes, handlers, objects
+from shapecheck.static.interpreter import declared_classes, effects, handlers, objects
 from shapecheck.static.interpreter.globals import is_pure
 from shapecheck.static.interpreter.interpreter import GRAPH, Doubt, Exhausted, Interpreter, Unmodelled, last_name
 from shapecheck.static.interpreter.state import Frame, PathEnded
@@ -121,14 +121,14 @@ def _unknown_call(m: Interpreter, callee: Value, args: list[Value], kwargs: dict
         result.may_be = tuple(value for value in options if isinstance(value, Box | tuple) and _holds_objects(m, value))
         return result
     if isinstance(receiver, Opaque) and name in RESHAPING:
-        m.reshaped(receiver)
+        effects.reshaped(m, receiver)
     elif isinstance(receiver, Opaque) and name in _RESIZING and receiver.cls is None:
-        m.resized(receiver)
+        effects.resized(m, receiver)
     elif not isinstance(receiver, Super):
         m.escape(receiver)
     if isinstance(callee, Function | Class) and not RESHAPING.isdisjoint(summary_of(callee.node).called):
         for tensor in [value for value in given if isinstance(value, Tensor)]:
-            m.reshaped(tensor)
+            effects.reshaped(m, tensor)
     m.escape((*given, callee if isinstance(callee, Function) else None, *getattr(callee, "may_be", ())))
     return result
 

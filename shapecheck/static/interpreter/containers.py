@@ -3,6 +3,7 @@
 import contextlib
 import functools
 
+from shapecheck.static.interpreter import effects
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.operations import is_array
 from shapecheck.static.interpreter.records import Cut
@@ -174,7 +175,7 @@ def store(m: Interpreter, target: Value, index: Value, item: Value) -> None:
     elif isinstance(target, Opaque):
         m.escape((item, *target.may_be))
         if isinstance(index, str) or (isinstance(index, Slice) and target.kind == "list"):
-            m.resized(target)
+            effects.resized(m, target)
         elif target.cls is None and target.kind in (None, "list"):
             m.overwrite(target.array)
     elif target is None:
@@ -225,7 +226,7 @@ def remove(m: Interpreter, target: Value, index: Value) -> None:
     if isinstance(target, Box):
         m.put((target, ""), m.each(m.contents(target), without))
     elif isinstance(target, Opaque) and target.cls is None:
-        m.resized(target)
+        effects.resized(m, target)
     else:
         m.escape(target)
 

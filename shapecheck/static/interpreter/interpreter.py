@@ -15,7 +15,6 @@ from shapecheck.static.interpreter.globals import Globals
 from shapecheck.static.interpreter.records import Concrete, Confirm, Obligation, Records
 from shapecheck.static.interpreter.state import Frame, PathEnded, State
 from shapecheck.static.source.index import Site
-from shapecheck.static.source.syntax import summary_of
 from shapecheck.static.symbolic import sequences
 from shapecheck.static.symbolic import terms as t
 from shapecheck.static.symbolic.definitions import Class, Function
@@ -27,7 +26,6 @@ from shapecheck.static.symbolic.values import (
     Choice,
     Epoch,
     Merged,
-    Method,
     Opaque,
     Partial,
     Ratio,
@@ -90,6 +88,7 @@ class Interpreter(State):
     index: ClassVar[Callable[["Interpreter", Tensor, Value], Value]]
     write: ClassVar[Callable[["Interpreter", Tensor, Value, Value], None]]
     tensor_attribute: ClassVar[Callable[["Interpreter", Tensor, str], Value]]
+    escape: ClassVar[Callable[["Interpreter", Value], None]]
     call_kernel: ClassVar[Callable[["Interpreter", str, list[Value], dict[str, Value]], Value]]
     call_source: ClassVar[Callable[["Interpreter", Function, dict[str, Value]], Value]]
     modelled: ClassVar[Callable[["Interpreter", str, str], str | None]]
@@ -167,15 +166,15 @@ class Interpreter(State):
             self.assume(condition)
 
     def opaque(self, *sources: Value, kind: str | None = None, **known: Any) -> Opaque:
-        return Opaque(self._name_for(sources), self.sources_of(*sources), kind, **known)
+        return Opaque(self.name_for(sources), self.sources_of(*sources), kind, **known)
 
     def unknown_flag(self, *sources: Value) -> Term:
-        return t.flag(self._name_for(sources), sources=self.sources_of(*sources))
+        return t.flag(self.name_for(sources), sources=self.sources_of(*sources))
 
     def sources_of(self, *values: Value) -> frozenset[t.Symbol]:
         return mentioned(*map(self.contents, values))
 
-    def _name_for(self, sources: tuple[Value, ...]) -> str:
+    def name_for(self, sources: tuple[Value, ...]) -> str:
         """In the words of the checked code. In a contract, what is unknown is one of the call's arguments."""
         if self.in_contract is not None and (given := [s for s in sources if isinstance(s, Opaque | Tensor)]):
             return given[0].name
@@ -209,7 +208,7 @@ class Interpreter(State):
             for option in options_of(value):
                 if isinstance(option, Box) and option.kind == "iterator":
                     held = self.contents(option)
-                    return Opaque(self._name_for(()), mentioned(held), "iterator", may_be=(held,))
+                    return Opaque(self.name_for(()), mentioned(held), "iterator", may_be=(held,))
         return value
 
     def special(self, value: Value, name: str) -> Value:
@@ -233,7 +232,7 @@ class Interpreter(State):
         value = self.settle(value)
         if type(value) is not Choice:
             return use(value)
-        self._spend(1 / 4)
+        self.spend(1 / 4)
         yes, no = self.pure(value.yes, use), self.pure(value.no, use)
         return cast(Merged, cast(object, merge(value.condition, yes, no, value.is_branch)))
 
@@ -383,85 +382,6 @@ class Interpreter(State):
 
         return self.pure(value, test)
 
-    def escape(self, value: Value, depth: int = 3) -> None:
-        """Code that cannot be seen gets hold of a value, and may change it."""
-        if isinstance(value, Choice | tuple):
-            parts = {id(part): part for part in (value if isinstance(value, tuple) else (value.yes, value.no))}
-            self._spend(len(parts) / 8)
-            for part in parts.values():
-                self.escape(part, depth)
-        elif isinstance(value, Tensor):
-            if value.is_placeholder:
-                self.reshaped(value)
-            elif value.values is not None or value.notes:
-                self.overwrite(value)
-        elif isinstance(value, Box) and depth:
-            held = self.contents(value)
-            self.escape(tuple(held.values()) if isinstance(held, dict) else held, depth - 1)
-            if value.kind != "range":
-                kind = "list" if value.kind == "list" else "other"
-                self.put((value, ""), Opaque(f"a {value.kind} after {self._name_for(())}", mentioned(held), kind))
-        elif isinstance(value, Partial | Method):
-            self.escape(value.receiver if isinstance(value, Method) else (value.callee, *value.args), depth)
-        elif isinstance(value, Function) and depth:
-            self._let_go(value, depth)
-        elif isinstance(value, Opaque) and depth and not value.is_input:
-            self.escape(value.may_be, depth - 1)
-            for name in list(value.written):
-                if (held := self.get((value, name))) is not ABSENT:
-                    self.escape(held, depth - 1)
-                    self.put((value, name), Opaque(f"{value.name}.{name}", mentioned(held) | value.sources))
-            if "array" in vars(value):
-                self.overwrite(value.array)
-
-    def _let_go(self, function: Function, depth: int) -> None:
-        """A function that is handed on may be called at any time, and change what it closes over."""
-        if not self.silent and function.imported is None:
-            self.records.let_go[function.node] = function
-        found, scope = summary_of(function.node), function.closure
-        while scope is not None:
-            for name in sorted(found.names):
-                if (held := self.get((scope, name))) is not ABSENT and name in found.outer:
-                    self.put((scope, name), Opaque(name, may_be=(held,)))
-                elif isinstance(held, Box) and found.may_change(name):
-                    self.escape(held, depth - 1)
-            scope = scope.parent
-        for name in found.globals:
-            self.put((function.source, name), Opaque(name, t.OUTSIDE))
-
-    def reshaped(self, x: Tensor | Opaque, now: Tensor | None = None) -> Value:
-        """A tensor has got another shape in place, which is that of `now` if it is known. Gives the changed tensor."""
-        changed = now or Opaque(f"{x.name} after {self._name_for(())}", mentioned(x), may_be=(x,))
-        identity = _identity_of(x)
-
-        def after(held: Value) -> Value:
-            if held is x:
-                return changed
-            if isinstance(held, Tensor | Opaque) and not identity.isdisjoint(_identity_of(held)):
-                return Opaque(f"{held.name} after {self._name_for(())}", mentioned(held), may_be=(held,))
-            if isinstance(held, Choice):
-                yes, no = after(held.yes), after(held.no)
-                return held if (yes, no) == (held.yes, held.no) else Choice(held.condition, yes, no, held.is_branch)
-            parts = list(held.values() if isinstance(held, dict) else held if isinstance(held, tuple) else ())
-            items = list(map(after, parts))
-            if all(new is old for new, old in zip(items, parts, strict=True)):
-                return held
-            return dict(zip(held, items, strict=True)) if isinstance(held, dict) else tuple(items)
-
-        if now is not None:
-            now.identity = identity
-        for key, held in list(self.memory.items()):
-            if (new := after(held)) is not held:
-                self.put(key, new)
-        return changed
-
-    def resized(self, value: Opaque) -> None:
-        """An unknown list or dict has grown or shrunk."""
-        self.escape(tuple(option for option in value.may_be if not isinstance(option, Tensor)))
-        after = Opaque(value.name, value.sources, value.kind, value.cls, value.never_none, may_be=value.may_be)
-        after.number = value.number
-        self.put((value, "@now"), after)
-
     def frozen(self, value: Value, depth: int = 3) -> Value:
         """A value as it is now, for a counterexample. A list becomes `[its contents]`, and an object a namespace."""
         value = self.settle(value)
@@ -487,22 +407,13 @@ class Interpreter(State):
     def at(self, node: ast.AST) -> None:
         made = t.made()  # A step on large terms is more work than one on small ones.
         self.steps, self._made = self.steps + (made - self._made) // 8, made
-        self._spend(1)
+        self.spend(1)
         self.frames[-1].node = node
 
-    def _spend(self, steps: float) -> None:
+    def spend(self, steps: float) -> None:
         self.steps += steps
         if self.steps > self.limit:
             raise Exhausted
-
-
-def _identity_of(value: Value) -> frozenset[object]:
-    """The tensors that a value may be."""
-    if isinstance(value, Tensor):
-        return value.identity
-    options = [*value.may_be, vars(value).get("array")] if isinstance(value, Opaque) else []
-    options = [value.yes, value.no] if isinstance(value, Choice) else options
-    return frozenset().union(*map(_identity_of, options))
 
 
 def last_name(value: Value) -> str:

@@ -3,7 +3,7 @@
 import ast
 
 from shapecheck.core.values import dtypes
-from shapecheck.static.interpreter import declared_classes
+from shapecheck.static.interpreter import declared_classes, effects
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.state import PathEnded
 from shapecheck.static.source.index import Source
@@ -160,9 +160,9 @@ def _bound(m: Interpreter, member: Value, instance: Value, cls: Value, name: str
 
 def set_attribute(m: Interpreter, target: Value, name: str, value: Value) -> None:
     if isinstance(target, Tensor) and name in ("data", "shape", "dtype"):
-        m.reshaped(target)
+        effects.reshaped(m, target)
     elif isinstance(target, Opaque) and name in ("data", "shape") and target.used_as_array:
-        m.resized(target)
+        effects.resized(m, target)
     elif isinstance(target, Opaque) and (setter := _setter_of(m, target, name)):
         m.call(setter, [target, value], {})
     elif m.special(target, "__setattr__"):

@@ -23,10 +23,20 @@ class PathEnded(Exception):
     """This path goes no further: it raised, returned or left a loop."""
 
 
+class Known(dict[Any, Any]):
+    """What a path has settled. `open` and `bounds` keep what was worked out from that, for when a branch comes back."""
+
+    __slots__ = ("bounds", "open")
+
+    def afresh(self) -> "Known":
+        self.open, self.bounds = set[Term](), dict[Term, bounds.Interval]()
+        return self
+
+
 class Mark(NamedTuple):
     trail: int
     path: tuple[Term, ...]
-    known: dict[Any, Any]
+    known: Known
 
 
 class Exit(NamedTuple):
@@ -73,11 +83,9 @@ class State:
         self.shared = shared
         self.trail: list[tuple[Key, Value]] = []
         self.path: tuple[Term, ...] = ()
-        self.known: dict[Any, Any] = {}
-        self._bounds = bounds.Bounds(self.known)
+        self.known = Known().afresh()
         self.demanded: set[Bool] = set()
         self.catching, self.jumps = False, 0
-        self.open: tuple[object, set[Term]] = None, set()
         self.assumed: list[Assumption] = []
         self.makes_paths = True
         self.steps = 0.0
@@ -106,17 +114,13 @@ class State:
         if condition.op == "not":
             truth = self.decide(condition.args[0], depth)
             return None if truth is None else not truth
-        if condition in self.known:
-            return bool(self.known[condition])
-        if condition.op == "var":
-            return None
-        if self.open[0] is not self.known:
-            self.open = self.known, set()
-        if condition in self.open[1]:
+        if condition in (known := self.known):
+            return bool(known[condition])
+        if condition in known.open or condition.op == "var":
             return None
         truth = self._derive(condition, depth)
         if truth is None:
-            self.open[1].add(condition)
+            known.open.add(condition)
         return truth
 
     def _derive(self, condition: Term, depth: int) -> bool | None:
@@ -140,9 +144,7 @@ class State:
         return None
 
     def bounds(self, value: Int) -> bounds.Interval:
-        if self._bounds.known is not self.known:
-            self._bounds = bounds.Bounds(self.known)
-        return self._bounds.of(value)
+        return bounds.Bounds(self.known, self.known.bounds).of(value)
 
     def pick(self, condition: Bool, yes: Int, no: Int) -> Int:
         truth = self.decide(condition)
@@ -160,7 +162,7 @@ class State:
             raise PathEnded
         if truth or isinstance(condition, bool):
             return
-        self.known = known = dict(self.known)
+        self.known = known = Known(self.known).afresh()
         for part in t.conjuncts(condition):
             negative = part.op == "not"
             atom = part.args[0] if negative else part
@@ -174,7 +176,7 @@ class State:
                 known[pair[0]] = pair[1]
             for core, limit in bounds.limits_in(part):
                 known[core,] = bounds.both(limit, known.get((core,), bounds.ANY))
-            self.open, self._bounds = (None, set()), bounds.Bounds(known)
+            known.afresh()
 
     def enter(self, condition: Bool) -> None:
         """Go on only where the condition holds."""

@@ -5,7 +5,16 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from shapecheck.static.interpreter import calls, containers, declared_classes, handlers, loops, objects, operations
+from shapecheck.static.interpreter import (
+    calls,
+    containers,
+    declared_classes,
+    effects,
+    handlers,
+    loops,
+    objects,
+    operations,
+)
 from shapecheck.static.interpreter.expressions import condition, evaluate, evaluate_optional, fork
 from shapecheck.static.interpreter.interpreter import GRAPH, Doubt, Interpreter
 from shapecheck.static.interpreter.state import PathEnded
@@ -73,7 +82,7 @@ def _augment(m: Interpreter, node: ast.AugAssign) -> None:
             return m.call(method, pair[1:], {})
         result = operations.binary(m, name, *pair)
         if isinstance(pair[0], Opaque) and ("array" in vars(pair[0]) or pair[0].may_be):
-            m.resized(pair[0])
+            effects.resized(m, pair[0])
             if isinstance(result, Opaque):
                 result.may_be += pair[0].may_be
         return result

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from shapecheck.static.interpreter import effects
 from shapecheck.static.interpreter.interpreter import Interpreter
 from shapecheck.static.interpreter.state import Frame, Key
 from shapecheck.static.symbolic import terms as t
@@ -80,7 +81,7 @@ def forget(m: Interpreter, written: dict[Key, Write]) -> None:
         if key[1] == "@epoch":
             m.put(key, Epoch())
         elif key[1] == "@now" and isinstance(key[0], Opaque):
-            m.resized(key[0])
+            effects.resized(m, key[0])
         elif isinstance(kept, frozenset) and isinstance(old, dict):
             unknown = {name: Opaque(str(name), sources, may_be=options) for name in sorted(kept, key=repr)}
             maybe = {name: merge(t.flag(f"whether {name} is set"), v, ABSENT, False) for name, v in unknown.items()}

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from shapecheck.core.values import dtypes
+from shapecheck.static.interpreter import effects
 from shapecheck.static.interpreter.calls import RESHAPING
 from shapecheck.static.interpreter.interpreter import Interpreter, Unmodelled
 from shapecheck.static.interpreter.objects import PROPERTIES
@@ -88,9 +89,11 @@ def unmodelled(m: Interpreter, x: Tensor, name: str, args: list[Value], kwargs: 
     if name in RESHAPING and x.library == "torch" and (plain := METHODS.get(("torch", name.removesuffix("_")))):
         with contextlib.suppress(Unmodelled):
             now = apply(m, plain, [x, *args], kwargs)
-            return m.each(now, lambda option: m.reshaped(x, m.tensor(option).view(strides=m.tensor(option).strides)))
+            return m.each(
+                now, lambda option: effects.reshaped(m, x, m.tensor(option).view(strides=m.tensor(option).strides))
+            )
     if name in RESHAPING or (x.library is None and name in ("append", "extend", "insert", "pop", "remove", "clear")):
-        return m.reshaped(x)
+        return effects.reshaped(m, x)
     if name.endswith("_") and not name.startswith("_"):
         m.overwrite(x)
         return x

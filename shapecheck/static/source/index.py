@@ -97,6 +97,10 @@ class Source:
         except (RecursionError, MemoryError):
             raise SourceError(f"nested more than {MAX_DEPTH} deep") from None
 
+    @functools.cached_property
+    def nodes(self) -> list[ast.AST]:
+        return descendants(self.tree)
+
     def check_depth(self) -> None:
         for statement in self.tree.body:
             # Every level takes at least one character, so a short statement cannot be too deep.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shapecheck.core.contracts.contract import Contract
 from shapecheck.static.source.index import Import, Source
-from shapecheck.static.source.syntax import Definition, descendants, name_of
+from shapecheck.static.source.syntax import Definition, name_of
 
 
 @dataclass
@@ -30,7 +30,7 @@ def read_contracts(
     for source in sources:
         aliases = [name for name, found in source.bindings.items() if Import("shapecheck.contract_for") in found]
         decorated = {call: (name, node) for name, node, _ in source.functions for call in node.decorator_list}
-        for call in descendants(source.tree):
+        for call in source.nodes:
             if not isinstance(call, ast.Call) or name_of(call.func) not in ("contract_for", *aliases):
                 continue
             given = dict(zip(["name"], call.args, strict=False)) | {k.arg or "name": k.value for k in call.keywords}

@@ -128,3 +128,10 @@ def summary_of(node: ast.AST) -> Summary:
 def decorators_of(node: ast.AST) -> list[str]:
     """The last part of each decorator's name."""
     return [name_of(each.func if isinstance(each, ast.Call) else each) for each in getattr(node, "decorator_list", ())]
+
+
+def calls_in(function: Any) -> list[ast.Call]:
+    """The calls in a function's own statements."""
+    simple = [node for node in statements(function.body) if not isinstance(node, Definition | ast.ClassDef)]
+    parts = [part for node in simple for part in children(node) if isinstance(part, ast.expr | ast.withitem)]
+    return [node for part in parts for node in descendants(part) if isinstance(node, ast.Call)]

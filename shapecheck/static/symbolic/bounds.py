@@ -14,14 +14,12 @@ _MAX_DEPTH = 12
 
 def _core(term: Term) -> tuple[int, int, Term]:
     """The term as `offset + scale * core`. Terms that differ only in those numbers share their core."""
-    if term.op != "sum":
-        return 0, 1, term
+    return t.memo(("core", term), lambda: _core_of_sum(term)) if term.op == "sum" else (0, 1, term)
 
-    def make() -> tuple[int, int, Any]:
-        scale = math.gcd(*term.args[1::2]) * (1 if term.args[1] > 0 else -1)
-        return term.args[0], scale, t.divide((term - term.args[0]) * (1 if scale > 0 else -1), abs(scale))
 
-    return t.memo(("core", term), make)
+def _core_of_sum(term: Term) -> tuple[int, int, Any]:
+    scale = math.gcd(*term.args[1::2]) * (1 if term.args[1] > 0 else -1)
+    return term.args[0], scale, t.divide((term - term.args[0]) * (1 if scale > 0 else -1), abs(scale))
 
 
 def limits_in(condition: Bool) -> list[tuple[Term, Interval]]:
@@ -66,15 +64,16 @@ def _by_facts(core: Term) -> Interval:
 
 
 class Bounds:
-    """`known` has the interval of a core under the key `(core,)`."""
+    """`known` has the interval of a core under the key `(core,)`. `found` keeps those that follow from it."""
 
-    def __init__(self, known: Mapping[Any, Any]) -> None:
-        self.known = known
-        self._found: dict[Term, Interval] = {}
+    def __init__(self, known: Mapping[Any, Any], found: dict[Term, Interval]) -> None:
+        self.known, self._found = known, found
 
     def of(self, term: Int, depth: int = 0) -> Interval:
         if not isinstance(term, Term):
             return term, term
+        if term in self._found:
+            return self._found[term]
         offset, scale, core = _core(term)
         if core not in self._found:
             own = self._by_parts(core, depth + 1) if depth < _MAX_DEPTH else ANY
