@@ -28,6 +28,8 @@ def saved(name, **changes):
         ("sglang_attention/varlen/float32-output", {}, "float32[9, 8, 64]"),
         ("flash_mla/decode/dense-fp8", {}, "bfloat16[2, 1, 16, 512] float32[2, 16, 1]"),
         ("flash_mla/sparse_prefill/plain", {}, "bfloat16[5, 64, 512] float32[5, 64] float32[5, 64]"),
+        ("flash_mla/sparse_prefill/small-heads", {}, "bfloat16[3, 8, 512]"),
+        ("flash_mla/sm120/pass", {}, "bfloat16[2, 1, 16, 512]"),
     ],
 )
 def test_results(name, changes, results):

@@ -1,5 +1,6 @@
 """FlashMLA's `flash_mla_with_kvcache`, dense and sparse. SGLang's has its descales before `is_fp8_kvcache`."""
 
+from dataclasses import replace
 from typing import Any
 
 from jaxtyping import Int32, Shaped
@@ -7,9 +8,10 @@ from jaxtyping import Int32, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flash_mla import checks as mla
 from shapecheck.packs.cuda.flash_mla.metadata import check_lengths, check_schedule
-from shapecheck.vocabulary import Array, dtype, lengths, not_covered, on_device, tensor, version_in
+from shapecheck.vocabulary import Array, dtype, lengths, not_covered, on_device, tensor, unknown, version_in
 
 BYTE_DTYPES = (flash.FP8, "int8", "uint8")
 
@@ -73,6 +75,9 @@ INDEX = Rule(
     hint="an index is block * block size + offset; mark padding with -1",
     source="doc: sgl-flash-mla 1.0.0, flash_mla_interface.py; the kernels do not check it",
 )
+GPU = replace(
+    gpu.KERNEL, messages=("Dense decode MLA is only supported on SM90a", "Dense FP8 MLA is only supported on")
+)
 
 
 def check_inputs(q: Array, k_cache: Array, head_dim_v: int) -> None:
@@ -97,6 +102,7 @@ def check_no_sparse_options(sink: Array, cache: Array, indices: Array, counts: A
 def check_dense(
     q: Array, k_cache: Array, block_table: Array, cache_seqlens: Array, descale_q: Array, descale_k: Array
 ) -> None:
+    gpu.check_kernel(gpu.HOPPER, GPU)
     require(dtype(q) in (*common.HALF, flash.FP8), mla.INPUT_DTYPE)
     require(q.dtype == k_cache.dtype, flash.MIXED_DTYPES)
     if q.shape[3] == 512 and not mla.is_later_fork():  # The binding lets it through, but the kernel does not.
@@ -116,6 +122,14 @@ def check_dense(
     common.check_blocks(block_table, lengths(cache_seqlens), k_cache.shape[1], k_cache.shape[0])
 
 
+def check_highest(cache: Array, indices: Array, counts: Array | None) -> None:
+    cached_tokens = cache.shape[0] * cache.shape[1]
+    if counts is None:
+        require(int(indices.max()) < cached_tokens, INDEX)
+    else:
+        require(int(indices.max()) < cached_tokens or unknown("indices past their count may be out of range"), INDEX)
+
+
 def check_chosen(q: Array, cache: Array, indices: Array, counts: Array | None, entry_sizes: tuple[int, ...]) -> None:
     require(cache.shape[2] == 1, mla.KEY_HEADS)
     require(dtype(cache) in BYTE_DTYPES, ENTRY)
@@ -128,13 +142,14 @@ def check_chosen(q: Array, cache: Array, indices: Array, counts: Array | None, e
     mla.check_topk_length(counts, q)
     if not mla.is_later_fork():
         require(indices.shape[2] % 64 == 0, mla.TOPK)
-    if counts is None and indices.numel() > 0:
-        require(int(indices.max()) < cache.shape[0] * cache.shape[1], INDEX)
+    if indices.numel() > 0:
+        check_highest(cache, indices, counts)
 
 
 def check_sparse(
     q: Array, k_cache: Array, causal: bool, is_fp8_kvcache: bool, indices: Array, topk_length: Array, attn_sink: Array
 ) -> None:
+    gpu.check_kernel(gpu.HOPPER_OR_BLACKWELL)
     require(not causal, MODE)
     if not version_in("sgl-flash-mla", ">=1"):  # There it follows from the indices unless it is given.
         require(is_fp8_kvcache, MODE)

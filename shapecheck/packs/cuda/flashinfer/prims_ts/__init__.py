@@ -1,0 +1,1 @@
+"""FlashInfer's task-scheduled kernels for Blackwell."""

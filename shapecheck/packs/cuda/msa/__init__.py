@@ -1,0 +1,1 @@
+"""MiniMax's sparse attention."""
