@@ -261,6 +261,15 @@ def test_other_calls_that_agree_with_their_plan(plan, kwargs):
     assert found(call(PLANNER, PLAN | plan), call(VARLEN, kwargs | {"scheduler_metadata": {"result_of": 0}})) == ""
 
 
+@pytest.mark.parametrize(
+    ("changes", "is_skipped"), [({}, True), ({"num_splits": 1}, False), ({"max_seqlen_k": 256}, False)]
+)
+def test_the_size_of_an_unseen_plan_is_skipped_only_if_the_gpu_decides_it(changes, is_skipped):
+    kwargs = FA3 | {"max_seqlen_k": 257, "scheduler_metadata": t(9, dtype="int32")} | changes
+    outcome = judge(call(VARLEN, kwargs), versions={"vllm": "0.27.0"})
+    assert (outcome.findings, "plan-size-mismatch" in outcome.skipped) == ([], is_skipped)
+
+
 def test_guards_follow_a_plan_by_identity_and_keep_no_tensor_alive(counts):
     with reconstruction("vllm_17283") as bug, guard():
         given = bug.prefix_arguments(1, 8, 32)

@@ -5,6 +5,7 @@ from typing import Any
 
 from shapecheck import Rule, require
 from shapecheck.packs.common import rules as common
+from shapecheck.packs.cuda import gpu
 from shapecheck.vocabulary import (
     Array,
     contiguous,
@@ -175,6 +176,10 @@ GRID = Rule(
 )
 
 # Rules of all vendors, with what FlashAttention prints for them.
+GPU = replace(
+    gpu.KERNEL,
+    messages=("FlashAttention only supports Ampere GPUs or newer", "FA... is only supported on devices with compute"),
+)
 INPUT_DTYPE = replace(
     common.INPUT_DTYPE,
     messages=(
@@ -272,18 +277,23 @@ def check_offsets(offsets: Array) -> None:
     require(non_decreasing(ends), common.NOT_CUMULATIVE)
 
 
-def check_packed(array: Array, offsets: Array, longest: Any) -> None:
-    """Rows past the last offset are allowed: that is how vLLM pads for CUDA graphs."""
-    require(contiguous(offsets), NOT_CONTIGUOUS)
-    check_offsets(offsets)
-    require(lengths(offsets)[-1] <= array.shape[0], ROWS)
-    request_lengths = differences(lengths(offsets))
+def check_ends(array: Array, ends: list[int], longest: Any) -> None:
+    check_offsets(ends)
+    require(ends[-1] <= array.shape[0], ROWS)
+    request_lengths = differences(ends)
     require(each_at_most(request_lengths, integer(longest)), MAX_LENGTH)
 
 
+def check_packed(array: Array, offsets: Array, longest: Any) -> None:
+    """Rows past the last offset are allowed: that is how vLLM pads for CUDA graphs."""
+    require(contiguous(offsets), NOT_CONTIGUOUS)
+    check_ends(array, lengths(offsets), longest)
+
+
 def check_used_keys(used: Array, longest: Any) -> None:
-    require(each_at_least(lengths(used), 0), common.NEGATIVE_LENGTH)
-    require(each_at_most(lengths(used), integer(longest)), MAX_LENGTH)
+    key_lengths = lengths(used)
+    require(each_at_least(key_lengths, 0), common.NEGATIVE_LENGTH)
+    require(each_at_most(key_lengths, integer(longest)), MAX_LENGTH)
 
 
 def check_table(k: Array, block_table: Array, key_lengths: list[int], batch: int) -> None:
@@ -308,13 +318,17 @@ def check_decode_rows(
 
 
 def check_advice(cu_seqlens_q: Array, key_lengths: list[int], causal: bool) -> None:
-    require(lengths(cu_seqlens_q)[0] == 0, FIRST_OFFSET)
+    ends = lengths(cu_seqlens_q)
+    require(ends[0] == 0, FIRST_OFFSET)
     if causal:
-        query_lengths = differences(lengths(cu_seqlens_q))
-        require(
-            all(keys == 0 or rows <= keys for rows, keys in zip(query_lengths, key_lengths, strict=False)),
-            CAUSAL_ROWS,
-        )
+        query_lengths = differences(ends)
+        if each_at_least(key_lengths, 1):
+            require(each_at_most(query_lengths, key_lengths), CAUSAL_ROWS)
+        else:
+            require(
+                all(keys == 0 or rows <= keys for rows, keys in zip(query_lengths, key_lengths, strict=False)),
+                CAUSAL_ROWS,
+            )
 
 
 def window_of(

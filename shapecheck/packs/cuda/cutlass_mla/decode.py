@@ -7,6 +7,7 @@ from jaxtyping import Int32, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.vocabulary import (
     Array,
     contiguous,
@@ -50,6 +51,7 @@ WORKSPACE = Rule(
 
 
 def check_decode(q_nope: Array, q_pe: Array, cache: Array, seq_lens: Array, page_table: Array) -> None:
+    gpu.check_kernel(">=10")
     require(on_device(q_nope, q_pe, cache, seq_lens, page_table), flash.ON_DEVICE)
     require(q_nope.dtype == q_pe.dtype == cache.dtype, flash.MIXED_DTYPES)
     require(q_nope.shape[1] <= HEADS and q_nope.shape[2] == LATENT, SHAPE)

@@ -5,6 +5,7 @@ from typing import Any
 from shapecheck import Rule, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.vocabulary import Array, dtype, integer, on_device, tensor
 
 API = "source: Dao-AILab/flash-attention 0251105a, csrc/flash_attn/flash_api.cpp"
@@ -35,6 +36,7 @@ SOFTCAP_DROPOUT = Rule(
 
 def check_inputs(q: Array, k: Array, v: Array, batch: int, window_size: Any, alibi_slopes: Array | None) -> None:
     """Any strides and any width up to 256 will do: the wrapper copies and pads."""
+    gpu.check_kernel(gpu.FROM_AMPERE, flash.GPU)
     require(window_size is not None and len(window_size) == 2, flash.WINDOW, stop=True)
     require(batch > 0, EMPTY_BATCH, stop=True)
     require(q.dtype == k.dtype == v.dtype, flash.MIXED_DTYPES)

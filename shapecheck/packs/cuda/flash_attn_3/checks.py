@@ -1,11 +1,13 @@
 """Rules that every entry point of FlashAttention 3 shares, SGLang's too."""
 
+from dataclasses import replace
 from typing import Any
 
 from shapecheck import Rule, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
 from shapecheck.packs.cuda import flash_layouts as layouts
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flash_attn import kvcache
 from shapecheck.packs.cuda.vllm.scheduler_metadata import DTYPES
 from shapecheck.vocabulary import (
@@ -38,6 +40,10 @@ MAXIMUM = Rule(
         "max_seqlen_q and max_seqlen_k are required for FA3",
     ),
 )
+NEEDS_HOPPER = replace(
+    gpu.OPTION,
+    messages=("Only Hopper supports different V headdim", "q_v is only supported for Hopper GPUs"),
+)
 
 
 def names(function: str) -> list[str]:
@@ -51,6 +57,9 @@ def check_inputs(q: Array, k: Array, v: Array, qv: Array | None, window_size: An
     require(dtype(q) in DTYPES, flash.INPUT_DTYPE)
     flash.check_version_3_widths(q, v)
     require(num_splits <= 256, flash.SPLITS)
+    gpu.check_kernel(gpu.FROM_AMPERE, flash.GPU)
+    require(dtype(q) != flash.FP8 or gpu.is_in(">=9"), NEEDS_HOPPER)
+    require(q.shape[-1] == v.shape[-1] or gpu.is_in(gpu.HOPPER), NEEDS_HOPPER)
     if qv is not None:
         expected_shape = layouts.result_shape(q, v)
         require(qv.shape == expected_shape, flash.LATENT_QUERY)

@@ -11,7 +11,17 @@ from shapecheck.packs.cuda import flash_checks as flash
 from shapecheck.packs.cuda import flash_layouts as layouts
 from shapecheck.packs.cuda.flash_attn_3 import checks as fa3
 from shapecheck.packs.cuda.vllm import scheduler_metadata as fork
-from shapecheck.vocabulary import Array, contiguous, dtype, each_at_least, lengths, on_device, plan, same_values
+from shapecheck.vocabulary import (
+    Array,
+    contiguous,
+    dtype,
+    each_at_least,
+    lengths,
+    on_device,
+    plan,
+    same_values,
+    unknown,
+)
 
 PLANNER = "flash_attn_interface.get_scheduler_metadata"
 
@@ -103,6 +113,8 @@ def check_plan(
 ) -> None:
     require(plan.batch_size == batch, fork.BATCH, stop=True)
     require(plan.num_splits == num_splits, fork.SPLITS)
+    # Which of the allowed sizes is right depends on the GPU, unless the planner chose it for this very call.
+    require(plan.num_splits == num_splits or unknown(fork.BY_GPU), SIZE)
     require(plan.headdim == q.shape[-1], STALE)
     require(plan.page_size == (None if page_table is None else k_cache.shape[1]), STALE)
     if cache_seqlens is not None and not isinstance(cache_seqlens, int):

@@ -1,16 +1,19 @@
-"""Rules that every entry point of FlashAttention 4 shares. A limit is one that holds on all GPUs."""
+"""Rules that every entry point of FlashAttention 4 shares."""
 
+from dataclasses import replace
 from typing import Any
 
 from shapecheck import Rule, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
 from shapecheck.packs.cuda import flash_layouts as layouts
-from shapecheck.vocabulary import Array, dtype, each_at_most, integer, itemsize, not_covered, on_device, tensor
+from shapecheck.packs.cuda import gpu
+from shapecheck.vocabulary import Array, dtype, each_at_most, integer, itemsize, not_covered, on_device, tensor, unknown
 
 FP8_DTYPES = (flash.FP8, "float8_e5m2")
 DTYPES = (*common.HALF, *FP8_DTYPES)
 SINK_DTYPES = (*common.HALF, "float32")
+WIDE_HEADS = ((192, 128), (256, 256), (512, 512))
 
 SOURCE = "source: Dao-AILab/flash-attention 0251105a, flash_attn/cute/interface.py; vLLM 0.35.0; SGLang 1.0.1"
 
@@ -35,6 +38,15 @@ MAXIMUM = Rule(
     hint="take the maximum over this very batch, or pass None",
     source=SOURCE,
 )
+BY_GPU = replace(
+    gpu.OPTION,
+    messages=(
+        "(head_dim, head_dim_v)=... is not supported on SM",
+        "FP8 is only supported on SM100",
+        "fp8_kv_dequant is an SM90-only forward",
+        "only support Blackwell arch with qv",
+    ),
+)
 
 
 def dequantises(q: Array, k: Array) -> bool:
@@ -53,6 +65,20 @@ def leave_if_given(*modifiers: Any) -> None:
             not_covered("the masks, biases and schedules that FlashAttention 4 is given have no rules")
 
 
+def check_gpu(q: Array, v: Array, qv: Array | None) -> None:
+    """A GPU that is not named is taken to be a Hopper or a Blackwell."""
+    if gpu.is_named() and not gpu.is_named_as(">=9,<12"):
+        gpu.check_kernel(gpu.FROM_AMPERE)
+        require(unknown("FlashAttention 4's limits on Ampere and SM120 have no rules"), BY_GPU)
+    else:
+        require(dtype(q) not in FP8_DTYPES or gpu.is_in(gpu.BLACKWELL), BY_GPU)
+        require(dtype(q) in FP8_DTYPES or dtype(v) not in FP8_DTYPES or gpu.is_in(gpu.HOPPER), BY_GPU)
+        require(qv is None or gpu.is_in(">=10"), BY_GPU)
+        widths = (q.shape[-1], v.shape[-1])
+        if q.shape[-1] > 128 or v.shape[-1] > 128:
+            require(widths in WIDE_HEADS or gpu.is_in(">=10" if widths == (64, 512) else gpu.HOPPER), BY_GPU)
+
+
 def check_inputs(
     q: Array, k: Array, v: Array, qv: Array | None, sinks: Array | None, softcap: Any, score_mod: Any
 ) -> None:
@@ -64,6 +90,7 @@ def check_inputs(
         require(width in (64, 512), flash.HEAD_SIZE)
     else:
         require(8 <= width <= 256 and 8 <= value_width <= 256, flash.HEAD_SIZE)
+    check_gpu(q, v, qv)
     require(on_device(qv, sinks), flash.ON_DEVICE)
     if sinks is not None:
         require(sinks.shape == (q.shape[-2],) and dtype(sinks) in SINK_DTYPES, flash.SINKS)

@@ -5,6 +5,7 @@ from typing import Any
 from jaxtyping import Shaped
 
 from shapecheck import Rule, contract_for, require
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer import shared, workspace
 from shapecheck.vocabulary import Array, dtype, not_covered, planned, remembered, unknown, version_in
@@ -51,7 +52,7 @@ def check_tokens_per_request(constructed: Any, q_len_per_req: int, head_dim: int
     if constructed.backend != "auto" or head_dim not in CUDNN_WIDTHS or version_in("flashinfer", "<0.7.2"):
         require(q_len_per_req == 1, TENSOR_CORES)
     elif q_len_per_req != 1:
-        require(unknown("only a Blackwell GPU takes several tokens for each request here"), TENSOR_CORES)
+        require(gpu.is_in(">=10") and unknown("whether cuDNN takes the call is not known"), TENSOR_CORES)
 
 
 # The options are in the order in which FlashInfer still takes them by position.

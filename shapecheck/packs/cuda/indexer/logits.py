@@ -1,5 +1,6 @@
 """DeepGEMM's `fp8_mqa_logits` and `fp8_paged_mqa_logits`, and the schedule of the second."""
 
+from dataclasses import replace
 from typing import Any
 
 from jaxtyping import Int32, Shaped
@@ -7,6 +8,7 @@ from jaxtyping import Int32, Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.vocabulary import Array, contiguous, dtype, lengths, not_covered, tensor, unknown
 
 _SOURCE = "source: deepseek-ai/DeepGEMM 54e2261, csrc/apis/attention.hpp"
@@ -66,6 +68,9 @@ SCHEDULE = Rule(
     source=_SOURCE,
     messages=("_meta_info_size == 2",),
 )
+BY_GPU = replace(
+    gpu.OPTION, messages=("num_heads == 32 or num_heads == 64", "arch_major == 10 and weights.scalar_type")
+)
 
 
 def check_query(q: Array, weights: Array, rows: int, logits_dtype: Any) -> None:
@@ -73,6 +78,9 @@ def check_query(q: Array, weights: Array, rows: int, logits_dtype: Any) -> None:
     require(128 % q.shape[-2] == 0 and q.shape[-1] in (32, 64, 128), QUERY)
     require(weights.shape == (rows, q.shape[-2]) and weights.stride(1) == 1, WEIGHTS)
     require(dtype(weights) == "float32" or dtype(weights) == dtype(logits_dtype) == "bfloat16", WEIGHTS)
+    gpu.check_kernel(">=9,<13,!=11.*")
+    require(q.shape[-2] in (32, 64) or gpu.is_in(">=10" if q.shape[-2] == 16 else gpu.BLACKWELL), BY_GPU)
+    require(dtype(weights) != "bfloat16" or gpu.is_in(gpu.BLACKWELL), BY_GPU)
 
 
 def check_packed(
@@ -91,6 +99,7 @@ def check_packed(
 
 def check_block_size(block_size: int) -> None:
     require(block_size > 0 and block_size % 32 == 0, BLOCK_SIZE, stop=True)
+    require(block_size != 32 or gpu.is_named_as(">=10") or unknown("on Hopper it depends on the build"), BLOCK_SIZE)
     if block_size > 64:
         not_covered("whether this build of DeepGEMM takes blocks above 64 is not known")
 

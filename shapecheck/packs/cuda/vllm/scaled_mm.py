@@ -8,6 +8,7 @@ from shapecheck import Rule, contract_for, require
 from shapecheck.extend import reference_for
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.vocabulary import Array, contiguous, dtype, not_covered, on_device, tensor, version_in
 
 OPERATOR, WRAPPER = "torch.ops._C.cutlass_scaled_mm", "vllm._custom_ops.cutlass_scaled_mm"
@@ -106,8 +107,9 @@ def check_cutlass(a: Array, rows: int, b: Array, scale_a: Array, scale_b: Array,
     require(a.stride(-1) == 1, LAYOUT)
     require(b.stride(0) == 1, LAYOUT, stop=True)
     require(b.shape[0] % 16 == 0 and b.shape[1] % 16 == 0 and b.stride(1) % 16 == 0, ALIGNMENT)
-    require(contiguous(a), PACKED)
-    require(b.stride(1) == b.shape[0], PACKED)
+    if not gpu.is_named_as("<9"):
+        require(contiguous(a), PACKED)
+        require(b.stride(1) == b.shape[0], PACKED)
     require(on_device(scale_a, scale_b), flash.ON_DEVICE)
     require(dtype(scale_a) == "float32" and dtype(scale_b) == "float32", SCALES)
     if bias is not None:
@@ -150,7 +152,8 @@ def operator(
     require(out.shape == (a.shape[0], b.shape[1]), common.OUTPUT)
     require(out.stride(1) == 1, LAYOUT)
     require(out.stride(0) % 16 == 0, ALIGNMENT)
-    require(contiguous(out), PACKED)
+    if not gpu.is_named_as("<9"):
+        require(contiguous(out), PACKED)
     check_cutlass(a, a.shape[0], b, a_scales, b_scales, bias)
 
 

@@ -23,6 +23,7 @@ from shapecheck.vocabulary import (
     plan,
     planned,
     same_values,
+    unknown,
     version_in,
 )
 
@@ -32,6 +33,7 @@ DTYPES = (*common.HALF, flash.FP8)
 SPLIT_BATCH_LIMIT = 992
 # At most four key tiles of any size, which the kernel's heuristic never splits.
 UNSPLIT_KEYS = 256
+BY_GPU = "whether the kernel splits keys depends on the GPU"
 
 _SOURCE = "source: vllm-project/flash-attention 617264c1, hopper/flash_api.cpp and flash_prepare_scheduler.cu"
 WRONG_SIZE = ("scheduler_metadata must have shape (metadata_size)", "scheduler_metadata dimension 0 must have size")
@@ -81,6 +83,12 @@ SPLITS = Rule(
 OPTIONS = Rule("plan-options-mismatch", "the plan was made for another call", hint=_SAME, source=_SOURCE)
 
 
+def is_split_by_gpu(batch: int, num_splits: int, max_seqlen_k: int) -> bool:
+    """Whether the size of a plan depends on the GPU's multiprocessors and the kernel's table of tiles."""
+    is_left_open = batch <= SPLIT_BATCH_LIMIT and num_splits <= 0 and max_seqlen_k > UNSPLIT_KEYS
+    return is_left_open and not version_in("vllm", "<=0.16.0")
+
+
 def plan_sizes(batch: int, num_splits: int, max_seqlen_k: int, masked: bool) -> list[int]:
     """Each size that the plan can have, in every layout that the known vLLM version leaves possible."""
     can_split = batch <= SPLIT_BATCH_LIMIT
@@ -90,10 +98,9 @@ def plan_sizes(batch: int, num_splits: int, max_seqlen_k: int, masked: bool) -> 
     if not version_in("vllm", "<=0.10.0") and not version_in("vllm", ">=0.17.0"):
         sizes.append(1 + (batch if can_split and num_splits != 1 else 0))
     if not version_in("vllm", "<=0.16.0"):
-        # Left to itself the kernel splits by the GPU's size and its tile table, so both sizes are allowed.
         stride, vectors = (batch + 3) // 4 * 4, 2 if masked else 1
         must_split = can_split and num_splits > 1
-        may_split = must_split or (can_split and num_splits <= 0 and max_seqlen_k > UNSPLIT_KEYS)
+        may_split = must_split or is_split_by_gpu(batch, num_splits, max_seqlen_k)
         sizes.append(1 + stride * (vectors + 1 if must_split else vectors))
         sizes.append(1 + stride * (vectors + 1 if may_split else vectors))
     return sorted(set(sizes))
@@ -179,6 +186,9 @@ def check_plan(
     require(len(metadata) in allowed_sizes, SIZE)
 
     plan = planned(metadata, PLANNER)
+    if len(metadata) in allowed_sizes and is_split_by_gpu(batch, num_splits, integer(max_seqlen_k)):
+        # The kernel chooses as the planner did, so the size is settled only by a plan that was seen.
+        require(plan.num_splits == num_splits or unknown(BY_GPU), SIZE)
     require(plan.batch_size == batch, BATCH, stop=True)
     if plan.cu_seqlens_q is not None:
         require(same_values(lengths(plan.cu_seqlens_q), lengths(cu_seqlens_q)), LENGTHS)

@@ -13,6 +13,7 @@ from shapecheck.packs.common import rules as common
 from shapecheck.packs.common.attention import Request, attend_all
 from shapecheck.packs.cuda import flash_checks as flash
 from shapecheck.packs.cuda import flash_layouts as layouts
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flash_arithmetic import Options, varlen_requests, version_2_lse
 from shapecheck.packs.cuda.flash_attn_4 import checks as fa4
 from shapecheck.packs.cuda.vllm.scheduler_metadata import DTYPES, check_plan
@@ -165,8 +166,10 @@ def flash_attn_varlen_func(
     require(dtype(q) in (DTYPES if fa_version == 3 else common.HALF), flash.INPUT_DTYPE)
     flash.check_heads(q, k, v)
     if fa_version == 2:
+        gpu.check_kernel(gpu.FROM_AMPERE, flash.GPU)
         check_version_2_widths(q, v)
     else:
+        gpu.check_kernel(gpu.HOPPER, flash.GPU)
         flash.check_version_3_widths(q, v)
     require(on_device(q, k, v, out, alibi_slopes), flash.ON_DEVICE)
     require(on_device(cu_seqlens_q, cu_seqlens_k, seqused_k, block_table), flash.ON_DEVICE)

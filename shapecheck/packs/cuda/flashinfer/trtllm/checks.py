@@ -147,12 +147,16 @@ def check_packed(array: Array, offsets: Array, requests: int, longest: Any) -> N
     require(each_at_most(request_lengths, integer(longest)), flash.MAX_LENGTH)
 
 
-def check_lengths(seq_lens: Array, requests: int) -> list[int]:
-    """Gives those of the requests."""
+def check_length_form(seq_lens: Array, requests: int) -> None:
     check_indices(seq_lens)
     require(seq_lens.numel() >= requests, shared.LENGTH_COUNT, stop=True)
     if seq_lens.ndim != 1:
         not_covered("key lengths with several axes have no contract")
+
+
+def check_lengths(seq_lens: Array, requests: int) -> list[int]:
+    """Gives those of the requests."""
+    check_length_form(seq_lens, requests)
     key_lengths = lengths(seq_lens)[:requests]
     require(each_at_least(key_lengths, 0), common.NEGATIVE_LENGTH)
     return key_lengths
@@ -181,7 +185,7 @@ def check_table(
     require(block_tables.ndim == 2, shared.RANK, stop=True)
     check_indices(block_tables)
     require(block_tables.shape[0] >= requests, shared.TABLE_ROWS)
-    if len(seq_lens) == requests:
+    if seq_lens.shape[0] == requests:
         check_blocks(block_tables, lengths(seq_lens), keys, kv_layout, window_left)
     else:
         check_blocks(block_tables, lengths(seq_lens)[:requests], keys, kv_layout, window_left)

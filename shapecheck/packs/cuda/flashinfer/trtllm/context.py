@@ -6,6 +6,7 @@ from jaxtyping import Shaped
 
 from shapecheck import contract_for, require
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer import shared
 from shapecheck.packs.cuda.flashinfer.trtllm import checks as trtllm
@@ -57,6 +58,7 @@ def trtllm_batch_context_with_kv_cache(
 ) -> Any:
     if backend != "trtllm-gen":
         not_covered("this backend of FlashInfer has no contract")
+    gpu.check_kernel(gpu.BLACKWELL)
     trtllm.check_cache(query, kv_cache, kv_cache_sf, kv_layout)
     keys = wrappers.part_of(kv_cache, 0)
     page_size = trtllm.page_size_of(keys, kv_layout)

@@ -7,14 +7,17 @@ from jaxtyping import Shaped
 from shapecheck import contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer.trtllm import checks as trtllm
 from shapecheck.packs.cuda.flashinfer.trtllm import xqa
 from shapecheck.vocabulary import (
     Array,
     dtype,
+    each_at_least,
     each_at_most,
     integer,
+    lengths,
     not_covered,
     tensor,
     unknown,
@@ -22,6 +25,12 @@ from shapecheck.vocabulary import (
 
 BACKENDS = ("auto", "trtllm-gen", "xqa")
 ONLY_BLACKWELL = "the default backend is XQA, which refuses this call, unless the GPU is a Blackwell"
+
+
+def check_key_lengths(key_lengths: list[int], max_seq_len: Any, backend: str) -> None:
+    require(each_at_least(key_lengths, 0), common.NEGATIVE_LENGTH)
+    if backend != "xqa":
+        require(each_at_most(key_lengths, integer(max_seq_len)), flash.MAX_LENGTH)
 
 
 @contract_for("flashinfer.decode.trtllm_batch_decode_with_kv_cache")
@@ -85,7 +94,9 @@ def trtllm_batch_decode_with_kv_cache(
             trtllm.check_packed(query, cum_seq_lens_q, requests, q_len_per_req)
     trtllm.check_buffers(multi_ctas_kv_counter_buffer, requests, query.shape[1])
 
-    suits_xqa = max_q_len is None and cum_seq_lens_q is None and lse is None and not return_lse
+    if backend == "auto" and gpu.is_named():
+        backend = "trtllm-gen" if gpu.is_named_as(gpu.BLACKWELL) else "xqa"
+    suits_xqa = max_q_len is None and cum_seq_lens_q is None and lse is None and not return_lse and not sparse_top_k
     if backend == "xqa":
         require(suits_xqa, xqa.OPTION, stop=True)
         xqa.check_limits(query, page_size, workspace_buffer, q_len_per_req, mask)
@@ -93,12 +104,13 @@ def trtllm_batch_decode_with_kv_cache(
             xqa.check_output_dtype(query, keys, out)
     else:
         trtllm.check_page_size(page_size)
-        if backend == "auto" and not (suits_xqa and q_len_per_req == 1 and dtype(query) in common.HALF):
+        if backend != "auto":
+            gpu.check_kernel(gpu.BLACKWELL)
+        elif not (suits_xqa and q_len_per_req == 1 and dtype(query) in common.HALF and page_size in xqa.PAGE_SIZES):
             require(unknown(ONLY_BLACKWELL), xqa.OPTION)
 
-    key_lengths = trtllm.check_lengths(seq_lens, requests)
-    if backend != "xqa":
-        require(each_at_most(key_lengths, integer(max_seq_len)), flash.MAX_LENGTH)
+    trtllm.check_length_form(seq_lens, requests)
+    check_key_lengths(lengths(seq_lens)[:requests], max_seq_len, backend)
     if sparse_top_k:
         require(sparse_top_k % 4 == 0, trtllm.SPARSE)
         require(block_tables.shape[1:] == (2, sparse_top_k) and len(block_tables) >= len(query), trtllm.SPARSE)

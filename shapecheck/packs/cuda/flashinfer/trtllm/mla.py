@@ -7,6 +7,7 @@ from jaxtyping import Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer import shared
 from shapecheck.packs.cuda.flashinfer.trtllm import checks as trtllm
@@ -50,7 +51,10 @@ LIMITS = Rule(
 
 def check_backend_limits(backend: str, page_size: int, heads: int, has_ragged_lse: bool) -> None:
     """Where trtllm-gen refuses a call, the default backend tries another."""
-    if backend == "trtllm-gen":
+    if backend == "auto" and gpu.is_named() and not gpu.is_named_as(gpu.BLACKWELL):
+        require(unknown(BY_BACKEND), LIMITS)
+    elif backend == "trtllm-gen":
+        gpu.check_kernel(gpu.BLACKWELL)
         require(page_size in (32, 64), shared.BLOCK_SIZE)
         require(heads <= 64 or heads >= 128, LIMITS)
         require(not has_ragged_lse, LIMITS)

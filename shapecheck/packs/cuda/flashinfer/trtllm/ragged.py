@@ -7,6 +7,7 @@ from jaxtyping import Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer import shared
 from shapecheck.packs.cuda.flashinfer.trtllm import checks as trtllm
@@ -92,6 +93,8 @@ def trtllm_ragged_attention_deepseek(
     if q_seq_lens_cpu is not None or kv_seq_lens_cpu is not None:
         check_host_lengths(q_seq_lens_cpu, query, batch_size)
         check_host_lengths(kv_seq_lens_cpu, key, batch_size)
+    if backend == "trtllm-gen":
+        gpu.check_kernel(gpu.BLACKWELL)
     if backend != "cute-dsl":
         # The launcher passes on the strides of keys and values, but not those of the query.
         require(contiguous(query), shared.NOT_CONTIGUOUS)

@@ -1,5 +1,6 @@
 """FlashInfer's `xqa_batch_decode_with_kv_cache`."""
 
+from dataclasses import replace
 from typing import Any
 
 from jaxtyping import Shaped
@@ -7,6 +8,7 @@ from jaxtyping import Shaped
 from shapecheck import Rule, contract_for, require
 from shapecheck.packs.common import rules as common
 from shapecheck.packs.cuda import flash_checks as flash
+from shapecheck.packs.cuda import gpu
 from shapecheck.packs.cuda.flashinfer import checks as wrappers
 from shapecheck.packs.cuda.flashinfer import masks, shared, workspace
 from shapecheck.packs.cuda.flashinfer.trtllm import checks as trtllm
@@ -26,18 +28,21 @@ SEMAPHORE_BYTES = 8 * 2**20
 
 OPTION = Rule(
     "xqa-option",
-    "XQA needs a mask for several tokens in a request, and then heads of at most 256; it gives no log-sum-exp",
+    "XQA needs a mask for several tokens in a request, and then heads of at most 256; it is dense, with no log-sum-exp",
     hint="pass the packed draft mask, or use the trtllm-gen backend on a Blackwell GPU",
     source=SOURCE,
     messages=(
         "Mask is required for speculative decoding",
         "> 256 does not support speculative decoding",
         "xqa backend does not support",
+        "sparse_top_k is only supported by the trtllm-gen backend",
     ),
 )
+GPU = replace(gpu.KERNEL, messages=("XQA is only supported on SM90, SM100",))
 
 
 def check_limits(query: Array, page_size: int, workspace_buffer: Array, q_len_per_req: int, mask: Array | None) -> None:
+    gpu.check_kernel(">=9,<13,!=11.*", GPU)
     widest = 256 if version_in("flashinfer", "<0.6.18") else 512
     require(dtype(query) in common.HALF, shared.INPUT_DTYPE)
     require(page_size in PAGE_SIZES, shared.BLOCK_SIZE)
