@@ -275,13 +275,17 @@ def check_pages(kv_indptr: Array, kv_indices: Array, last_page_len: Array, page_
     require(each_between(lengths(last_page_len), 1, page_size, page_counts), LAST_PAGE)
 
 
-def check_queries(qo_indptr: Array, kv_indptr: Array) -> None:
+def check_query_form(qo_indptr: Array, kv_indptr: Array) -> None:
     check_flat(qo_indptr)
     require(dtype(qo_indptr) == dtype(kv_indptr), INDEX_FORM)
-    if dtype(qo_indptr) == dtype(kv_indptr):
+    if qo_indptr.dtype == kv_indptr.dtype:
         require(dtype(kv_indptr) in ("int32", "int64"), INDEX_FORM)
         require(dtype(kv_indptr) != "int64", WIDE_INDEX)
     require(len(qo_indptr) == len(kv_indptr), shared.LENGTH_COUNT, stop=True)
+
+
+def check_queries(qo_indptr: Array, kv_indptr: Array) -> None:
+    check_query_form(qo_indptr, kv_indptr)
     check_offsets(qo_indptr)
 
 
@@ -383,9 +387,12 @@ def check_outputs(
         require(window_left == plan.window_left, PLANNED_WINDOW)
 
 
-def result_of(q: Array, cache: Any, o_data_type: Any, return_lse: bool, heads_first: bool = False) -> Any:
+def described(tokens: int, heads: int, width: int, result_dtype: str, return_lse: bool, heads_first: bool) -> Any:
     """The log-sum-exp is (tokens, heads), the transpose of FlashAttention's, unless it is asked for heads first."""
-    shape = (q.shape[0], q.shape[1], part_of(cache, 1).shape[-1])
-    result = tensor(shape, dtype(q) if o_data_type is None else dtype(o_data_type))
-    lse_shape = (q.shape[1], q.shape[0]) if heads_first else (q.shape[0], q.shape[1])
-    return (result, tensor(lse_shape, "float32")) if return_lse else result
+    result = tensor((tokens, heads, width), result_dtype)
+    return (result, tensor((heads, tokens) if heads_first else (tokens, heads), "float32")) if return_lse else result
+
+
+def result_of(q: Array, cache: Any, o_data_type: Any, return_lse: bool, heads_first: bool = False) -> Any:
+    result_dtype = dtype(q) if o_data_type is None else dtype(o_data_type)
+    return described(q.shape[0], q.shape[1], part_of(cache, 1).shape[-1], result_dtype, return_lse, heads_first)

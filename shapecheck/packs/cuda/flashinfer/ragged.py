@@ -55,9 +55,11 @@ def construct(
     return remembered(wrappers.WORKSPACE_MARK)
 
 
-def check_backend(constructed: Any) -> None:
-    if constructed.backend not in BACKENDS or constructed.batch_invariant:
+def covered_backend(constructed: Any) -> str:
+    backend: str = constructed.backend
+    if backend not in BACKENDS or constructed.batch_invariant:
         not_covered("this backend of FlashInfer has no contract")
+    return backend
 
 
 def check_cutlass_plan(qo_indptr: Array, kv_indptr: Array, num_qo_heads: int) -> None:
@@ -130,24 +132,27 @@ def plan_batch(
         not_covered("scaled keys, and values or outputs with offsets of their own, have no contract")
     require(num_qo_heads % num_kv_heads == 0, shared.HEAD_GROUPS, stop=True)
     constructed = planned(self, INIT)
-    check_backend(constructed)
+    backend = covered_backend(constructed)
     wrappers.check_flat(kv_indptr)
     require(len(qo_indptr) > 1, wrappers.EMPTY_BATCH, stop=True)
-    wrappers.check_queries(qo_indptr, kv_indptr)
-    wrappers.check_offsets(kv_indptr)
-    wrappers.check_dense(qo_indptr, constructed.use_cuda_graph)
-    wrappers.check_dense(kv_indptr, constructed.use_cuda_graph)
+    wrappers.check_query_form(qo_indptr, kv_indptr)
+    query_ends, key_ends = lengths(qo_indptr), lengths(kv_indptr)
+    wrappers.check_offsets(query_ends)
+    wrappers.check_offsets(key_ends)
+    use_cuda_graph = constructed.use_cuda_graph
+    wrappers.check_dense(qo_indptr, use_cuda_graph)
+    wrappers.check_dense(kv_indptr, use_cuda_graph)
     check_host_copy(qo_indptr, qo_indptr_cpu)
     check_host_copy(kv_indptr, kv_indptr_cpu)
-    key_lengths = differences(lengths(kv_indptr))
-    flash.check_advice(qo_indptr, key_lengths, causal)
+    key_lengths = differences(key_ends)
+    flash.check_advice(query_ends, key_lengths, causal)
     value_width = head_dim_qk if head_dim_vo is None else head_dim_vo
     wrappers.check_widths(head_dim_qk, value_width)
-    if constructed.backend == "cutlass":
+    if backend == "cutlass":
         require((head_dim_qk, value_width) in CUTLASS_WIDTHS, shared.HEAD_SIZE)
         check_cutlass_plan(qo_indptr, kv_indptr, num_qo_heads)
         require(window_left < 0, masks.BACKEND)
-    if constructed.use_cuda_graph:
+    if use_cuda_graph:
         require(dtype(constructed.qo_indptr_buf) == dtype(kv_indptr), wrappers.INDEX_FORM)
         require(dtype(constructed.kv_indptr_buf) == dtype(kv_indptr), wrappers.INDEX_FORM)
         require(len(qo_indptr) == len(constructed.qo_indptr_buf), wrappers.GRAPH_PLAN)
@@ -158,31 +163,47 @@ def plan_batch(
     is_masked = custom_mask is not None or packed_custom_mask is not None
     if is_masked:
         masks.check_mask(constructed, custom_mask, packed_custom_mask, qo_indptr, key_lengths)
-    if not disable_split_kv and constructed.backend in ("auto", "fa2"):
-        is_fa2 = workspace.is_fa2(constructed.backend, is_masked, q_data_type, kv_data_type)
+    if not disable_split_kv and backend in ("auto", "fa2"):
+        is_fa2 = workspace.is_fa2(backend, is_masked, q_data_type, kv_data_type)
         heads = (num_qo_heads, num_kv_heads, value_width)
         if fixed_split_size is not None and fixed_split_size > 0:
-            is_certain = is_fa2 and window_left < 0 and not constructed.use_cuda_graph
-            query_lengths = differences(lengths(qo_indptr))
+            is_certain = is_fa2 and window_left < 0 and not use_cuda_graph
+            query_lengths = differences(query_ends)
             workspace.check_fixed(constructed, heads, query_lengths, kv_indptr, fixed_split_size, is_certain)
         else:
-            rows = lengths(qo_indptr)[-1]
-            workspace.check_chosen(constructed, heads, rows, len(qo_indptr) - 1, is_fa2 and not uniform_q_len)
+            rows = query_ends[-1]
+            workspace.check_chosen(constructed, heads, rows, len(query_ends) - 1, is_fa2 and not uniform_q_len)
     return remembered(wrappers.PLAN_MARK)
 
 
-def check_keys(k: Array, kv_layout: str, plan: Any) -> None:
+def check_keys(k: Array, kv_layout: str, num_kv_heads: int, planned_keys: int) -> None:
     head_axis, token_axis = (0, 1) if kv_layout == "HND" else (1, 0)
-    planned_keys = lengths(plan.kv_indptr)[-1]
-    if k.shape[head_axis] != plan.num_kv_heads and k.shape[token_axis] == plan.num_kv_heads:
-        require(k.shape[head_axis] == plan.num_kv_heads, wrappers.LAYOUT)
+    if k.shape[head_axis] != num_kv_heads and k.shape[token_axis] == num_kv_heads:
+        require(k.shape[head_axis] == num_kv_heads, wrappers.LAYOUT)
     else:
-        require(k.shape[head_axis] == plan.num_kv_heads, wrappers.PLANNED_SHAPE)
+        require(k.shape[head_axis] == num_kv_heads, wrappers.PLANNED_SHAPE)
         require(k.shape[token_axis] >= planned_keys, flash.ROWS)
+
+
+def check_widths(q: Array, k: Array, v: Array, head_dim_qk: int, head_dim_vo: int | None) -> None:
+    value_width = head_dim_qk if head_dim_vo is None else head_dim_vo
+    require(q.shape[-1] == head_dim_qk, wrappers.PLANNED_SHAPE)
+    require(k.shape[-1] == head_dim_qk, wrappers.PLANNED_SHAPE)
+    require(v.shape[-1] == value_width, wrappers.PLANNED_SHAPE)
+
+
+def check_dtypes(q: Array, k: Array, q_data_type: Any, kv_data_type: Any) -> None:
+    require(dtype(q) == dtype(q_data_type), wrappers.PLANNED_DTYPE)
+    if kv_data_type is None:
+        require(dtype(k) == dtype(q_data_type), wrappers.PLANNED_DTYPE)
+    else:
+        require(dtype(k) == dtype(kv_data_type), wrappers.PLANNED_DTYPE)
 
 
 def result_dtype(q: Array, o_data_type: Any, has_out: bool) -> str:
     """Before 0.7.0 the planned dtype only bound a buffer that the caller gave."""
+    if o_data_type is None and itemsize(q) > 1:
+        return dtype(q)
     planned_type = dtype(q) if o_data_type is None else dtype(o_data_type)
     is_planned = has_out if version_in("flashinfer", "<0.7.0") else itemsize(planned_type) > 1
     return planned_type if is_planned else "bfloat16" if itemsize(q) == 1 else dtype(q)
@@ -205,33 +226,31 @@ def check_run(
     wrappers.check_last_axis(k)
     wrappers.check_last_axis(v)
     constructed = planned(wrapper, INIT)
-    check_backend(constructed)
+    backend = covered_backend(constructed)
 
     plan = planned(wrapper, PLAN)
-    kv_data_type = plan.q_data_type if plan.kv_data_type is None else plan.kv_data_type
-    wrappers.check_dtypes(q, k, plan.q_data_type, kv_data_type)
+    check_dtypes(q, k, plan.q_data_type, plan.kv_data_type)
     wrappers.check_rows(q, lengths(plan.qo_indptr)[-1])
     head_axis = 1
-    value_width = plan.head_dim_qk if plan.head_dim_vo is None else plan.head_dim_vo
     require(q.shape[head_axis] == plan.num_qo_heads, wrappers.PLANNED_SHAPE)
-    require(q.shape[-1] == plan.head_dim_qk, wrappers.PLANNED_SHAPE)
-    require(k.shape[-1] == plan.head_dim_qk, wrappers.PLANNED_SHAPE)
-    require(v.shape[-1] == value_width, wrappers.PLANNED_SHAPE)
-    check_keys(k, constructed.kv_layout, plan)
+    check_widths(q, k, v, plan.head_dim_qk, plan.head_dim_vo)
+    planned_keys = lengths(plan.kv_indptr)[-1]
+    check_keys(k, constructed.kv_layout, plan.num_kv_heads, planned_keys)
 
+    tokens, heads, _ = q.shape
     heads_first = return_lse and lse_layout == "HN"
     output_dtype = result_dtype(q, plan.o_data_type, out is not None)
     if out is not None:
-        result_shape = (q.shape[0], q.shape[1], v.shape[-1])
+        result_shape = (tokens, heads, v.shape[-1])
         require(out.shape == result_shape, shared.OUTPUT)
         require(dtype(out) == output_dtype, shared.OUTPUT)
-        if constructed.backend == "fa2":
+        if backend == "fa2":
             require(contiguous(out), shared.NOT_CONTIGUOUS)
     if lse is not None:
-        lse_shape = (q.shape[1], q.shape[0]) if heads_first else (q.shape[0], q.shape[1])
+        lse_shape = (heads, tokens) if heads_first else (tokens, heads)
         require(lse.shape == lse_shape and dtype(lse) == "float32", shared.OUTPUT)
         require(contiguous(lse), shared.NOT_CONTIGUOUS)
-    return wrappers.result_of(q, v, output_dtype, return_lse, heads_first)
+    return wrappers.described(tokens, heads, v.shape[-1], output_dtype, return_lse, heads_first)
 
 
 @contract_for(
