@@ -30,6 +30,7 @@ KEY_LENGTHS = Rule(
     "packed keys need cu_seq_k, and paged keys need seqused_k",
     hint="for self-attention pass cu_seq_q twice; with a block table, pass each request's key length",
     source=_SOURCE,
+    messages=("cumulative_sequence_length_q and cumulative_sequence_length_k must be both set",),
 )
 SPARE_ROWS = Rule(
     "varlen-rows-past-offsets",
@@ -44,6 +45,7 @@ OTHER_BACKEND = Rule(
     "warning",
     hint="change the sizes, or call torch.nn.attention.activate_flash_attention_impl",
     source="inferred: torch builds FlashAttention's csrc/flash_attn/flash_api.cpp",
+    messages=("Paged KV cache block size must be divisible by 256",),
 )
 WINDOW = replace(flash.WINDOW, messages=("window_size must have length 2",))
 

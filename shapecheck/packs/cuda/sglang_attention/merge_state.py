@@ -17,6 +17,7 @@ SHAPE = Rule(
     "both parts are (tokens, heads, width), and each log-sum-exp is (tokens, heads)",
     hint="FlashAttention returns (heads, tokens): transpose it and make it contiguous",
     source=_SOURCE,
+    messages=("v_a.size(0), s_a.size(0)", "v_a.size(1), s_b.size(1)"),
 )
 THREADS = Rule(
     "merge-state-threads",
