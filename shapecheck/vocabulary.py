@@ -201,6 +201,8 @@ def each_at_most(values: Sequence[int], high: int | Sequence[int]) -> bool | Bro
         high = lengths(high) if _is_several(high) else integer(high)
     if not isinstance(high, list) and (not values or max(values) <= high):
         return True
+    if isinstance(high, list) and all(map(operator.le, values, high)):
+        return True
     bounds: Any = high if isinstance(high, list) else itertools.repeat(high)
     for at, (value, bound) in enumerate(zip(values, bounds, strict=False)):
         if value > bound:

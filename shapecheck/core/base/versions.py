@@ -10,7 +10,7 @@ from shapecheck.core.base.errors import nearest, suggestion
 
 CHIPS = {"a2": "A2", "910b": "A2", "a3": "A3", "910c": "A3", "310p": "310P", "950": "950", "a5": "950"}
 STAND_IN = "standin"  # The local part of the version that a stand-in package claims.
-_KNOWN = ("chip", "cann", "flash-attn", "flashinfer", "torch", "torch-npu", "vllm", "vllm-ascend", "vllm-gaudi")
+_KNOWN = "chip compute-capability cann flash-attn flashinfer torch torch-npu vllm vllm-ascend vllm-gaudi".split()
 _DISTRIBUTIONS = {"flashinfer": "flashinfer-python"}
 
 

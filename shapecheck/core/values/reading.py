@@ -5,13 +5,14 @@ import gc
 import sys
 from collections.abc import Iterator, ValuesView
 from contextvars import ContextVar
+from types import SimpleNamespace
 from typing import Any
 
 from shapecheck.core.base.judgement import active, settings_in_force
 from shapecheck.core.values.described import Described, is_array, is_ndarray, is_tensor
 from shapecheck.core.values.unknown import Unreadable
 
-_NEVER_ARRAYS = frozenset({int, float, bool, str, type(None), list, tuple, dict})
+_NEVER_ARRAYS = frozenset({int, float, bool, str, type(None), list, tuple, dict, SimpleNamespace})
 _KEYED: tuple[type, ...] = (dict, type({}.values()))
 _GIVEN_DEPTH = 4
 DATA_DEPENDENT = "a size or value depends on data that is not there"

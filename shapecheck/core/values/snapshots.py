@@ -11,6 +11,7 @@ from shapecheck.core.values.reading import why_unreadable
 from shapecheck.core.values.unknown import Unknown
 
 _PLAIN = (type(None), numbers.Number, str, bytes, range, type, enum.Enum, Described, Unknown)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 def describe(array: Any, with_values: bool) -> Described:
@@ -29,6 +30,8 @@ def describe(array: Any, with_values: bool) -> Described:
 
 
 def snapshot(value: Any, keeps_values: Callable[[Any], bool]) -> Any:
+    if type(value) in _SCALARS:
+        return value
     if is_array(value) and not isinstance(value, Described):
         return describe(value, keeps_values(value))
     if type(value) is dict:
