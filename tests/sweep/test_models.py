@@ -60,7 +60,7 @@ def test_the_plain_model_has_the_checkpoints_weights(feature, error, tmp_path):
     assert json.loads((tmp_path / "model/quant_model_description.json").read_text())[name] != "FLOAT"
 
 
-@pytest.mark.parametrize("features", ["eagle", "mtp mla", "mtp hybrid", "draft-model qwen"])
+@pytest.mark.parametrize("features", ["eagle", "mtp mla", "mtp hybrid", "mtp compressed", "draft-model qwen"])
 def test_a_drafter_is_often_right_and_often_wrong(features, tmp_path):
     model = Model(features.split(), tmp_path)
     texts = [Request(0, 6, 1, text).tokens() for text in range(24)]

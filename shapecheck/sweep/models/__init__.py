@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from shapecheck.sweep.configurations import ADAPTER_RANKS, dtype_of
+from shapecheck.sweep.configurations import ADAPTER_RANKS, DRAFT_MODELS, dtype_of
 from shapecheck.sweep.models import drafters, quantising, targets
 from shapecheck.sweep.models.targets import Weights
 
@@ -34,8 +34,8 @@ class Model:
         if scheme:
             quantising.round_weights(self.target, scheme)
             self.tolerance = scheme.tolerance
-        self.method = next((name for name in features if name in drafters.METHODS), None)
-        self.drafter = drafters.METHODS[self.method](self.target, weights) if self.method else None
+        self.method = next((name for name in features if name in DRAFT_MODELS), None)
+        self.drafter = drafters.drafter_for(self.method, self.target, weights) if self.method else None
         if self.drafter and self.drafter.within:
             config, weights = config | self.drafter.config, weights | self.drafter.weights
         elif self.drafter:

@@ -12,12 +12,17 @@ import transformers
 from torch import Tensor
 from torch.nn import functional as F
 
-from shapecheck.sweep.models.targets import EXPERTS, SIZES, Weights, rounded
+from shapecheck.sweep.models.targets import COMPRESS_RATIOS, EXPERTS, SIZES, Weights, rounded
 from shapecheck.sweep.schedules import VOCABULARY
 
 
 def _noise(*shape: int) -> Tensor:
     return rounded(0.16 * shape[-1] ** -0.5 * torch.randn(shape))
+
+
+def _mixing(width: int) -> Tensor:
+    """The channels that routers read keep their order."""
+    return torch.cat([torch.eye(EXPERTS, width) / 16, _noise(width, width)[EXPERTS:]])
 
 
 def _below(prefix: str, weights: Weights) -> Weights:
@@ -140,9 +145,8 @@ class Mtp(_Chained):
 
     def _make(self, saved: Weights) -> None:
         count, final = self.target.config.num_hidden_layers, saved["model.norm.weight"]
-        layer, mixed = _below(f"model.layers.{count - 1}.", saved), _noise(self.width, self.width)
-        mixed[:EXPERTS] = torch.eye(EXPERTS, self.width) / 16  # The channels that routers read keep their order.
-        self._joining = torch.cat([torch.eye(self.width), mixed], 1)
+        layer = _below(f"model.layers.{count - 1}.", saved)
+        self._joining = torch.cat([torch.eye(self.width), _mixing(self.width)], 1)
         self._is_deepseek = self.target.config.model_type.startswith("deepseek")
         self.config = {"num_nextn_predict_layers": 1, "mtp_num_hidden_layers": 1}
         if self._is_deepseek:
@@ -162,6 +166,37 @@ class Mtp(_Chained):
         with self.target.model.layers[-1].register_forward_pre_hook(lambda _, inputs: (x[None], *inputs[1:])):
             output = self.target.model(inputs_embeds=x[None], use_cache=False).last_hidden_state[0]
         return output, output
+
+
+class StreamMtp(_Chained):
+    """DeepSeek-V4's multi-token prediction, on all residual streams. Its layer is the first, with the second's MLP."""
+
+    within = True
+
+    def _make(self, saved: Weights) -> None:
+        self._model = model = copy.deepcopy(self.target.model)
+        model.layers[0].mlp, model.layers = model.layers[1].mlp, model.layers[:1]
+        layer = {name: each for name, each in _below("layers.0.", saved).items() if not name.startswith("ffn.")}
+        layer |= _under("ffn.", _below("layers.1.ffn.", saved)) | _under("hc_head_", _below("hc_head_", saved))
+        own = {"e_proj": torch.eye(self.width), "h_proj": _mixing(self.width), "emb.tok_emb": saved["embed.weight"]}
+        own |= dict.fromkeys(["enorm", "hnorm"], torch.ones(self.width))
+        own |= {name: saved[f"{name}.weight"] for name in ("norm", "head")}
+        self.config = {"num_nextn_predict_layers": 1, "compress_ratios": [*COMPRESS_RATIOS, 0]}
+        self.weights = _under("mtp.0.", layer | {f"{name}.weight": own[name] for name in own})
+
+    def _states(self, tokens: list[int]) -> list[Tensor]:
+        return [self._run(self.target.model, input_ids=torch.tensor([tokens]))[1]]
+
+    def _run(self, model: Any, **inputs: Tensor) -> tuple[Tensor, Tensor]:
+        streams: list[Tensor] = []
+        with model.hc_head.register_forward_pre_hook(lambda _, given: streams.extend(given)):
+            return model(**inputs, use_cache=False).last_hidden_state[0], streams[0][0]
+
+    def _step(self, embedded: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        embedded[0] = 0
+        x = self._norm(embedded)[:, None] + F.linear(self._norm(hidden), self.weights["mtp.0.h_proj.weight"])
+        with self._model.layers[0].register_forward_pre_hook(lambda _, inputs: (x[None], *inputs[1:])):
+            return self._run(self._model, inputs_embeds=embedded[None])
 
 
 class DraftModel(Drafter):
@@ -240,7 +275,7 @@ class Medusa(Drafter):
         return self.target.lm_head(x + F.silu(torch.stack(blocks) @ x))  # type: ignore[no-any-return]
 
 
-METHODS: dict[str, type[Drafter]] = {
+_METHODS: dict[str, type[Drafter]] = {
     "eagle": Eagle,
     "eagle3": Eagle3,
     "mtp": Mtp,
@@ -249,3 +284,8 @@ METHODS: dict[str, type[Drafter]] = {
     "dspark": DSpark,
     "medusa": Medusa,
 }
+
+
+def drafter_for(method: str, target: Any, saved: Weights) -> Drafter:
+    has_streams = method == "mtp" and hasattr(target.model, "hc_head")
+    return (StreamMtp if has_streams else _METHODS[method])(target, saved)

@@ -117,6 +117,7 @@ _W4A16 = {"format": "pack-quantized", "weights": {"num_bits": 4, "strategy": "gr
 SCHEMES = {
     "w8a8": Scheme("W8A8", _static, 0.3, f"{_ATTENTION}|{_INTO_MLP}"),
     "w8a8-attention": Scheme("W8A8", _static, 0.3, _ATTENTION),
+    "w8a8-mix": Scheme("W8A8_MIX", _static, 0.3, _ATTENTION),
     "w8a8-dynamic": Scheme("W8A8_DYNAMIC", _int8, 0.3, f"{_ATTENTION}|{_MLP}"),
     "w8a16": Scheme("W8A16", _int8, 0.3, f"{_ATTENTION}|{_MLP}"),
     "w4a4": Scheme("W4A4_DYNAMIC", _int4, 0.25, gain=1 / 8),

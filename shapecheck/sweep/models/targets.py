@@ -16,6 +16,7 @@ from shapecheck.sweep.schedules import VOCABULARY
 Weights = dict[str, torch.Tensor]
 
 EXPERTS = 8
+COMPRESS_RATIOS = [0, 4, 128]
 SIZES: dict[str, Any] = {
     "vocab_size": VOCABULARY,
     "hidden_size": 64,
@@ -69,7 +70,7 @@ _COMPRESSED: dict[str, Any] = {
     **_ROUTED,
     "hidden_size": 4096,
     "num_hidden_layers": 3,
-    "compress_ratios": [0, 4, 128],
+    "compress_ratios": COMPRESS_RATIOS,
     "num_hash_layers": 1,
     "num_attention_heads": 8,
     "num_key_value_heads": 1,

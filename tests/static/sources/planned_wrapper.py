@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from vllm.v1.attention.backend import AttentionBackend, AttentionImpl, AttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import split_decodes_and_prefills

@@ -16,6 +16,7 @@ from shapecheck.sweep import Device, Limits
 
 _GROUPS = ("vllm.platform_plugins", "vllm.general_plugins")
 _VENDORS = "acl acl.rt"
+_WITH_EXPERTS = ("moe", "mla", "sparse", "compressed", "hybrid", "sinks")
 
 
 def _add_helpers(torch: Any, patches: Patches) -> None:
@@ -108,6 +109,9 @@ class Ascend(Vllm):
         # Sparse attention takes a request's first token for a prefill, which a real decode node is spared.
         if "sparse" in features and "decode-node" in features:
             return False
+        # An adapter wraps the router too, and with so few experts that is narrower than its kernels take.
+        if any("lora" in name for name in features) and not {*features}.isdisjoint(_WITH_EXPERTS):
+            return False
         is_balanced = not {"eplb", "expert-map", "shifted-map"}.isdisjoint(features)
         return super().allows(features) and not (is_balanced and "v2" in features)
 
@@ -117,7 +121,7 @@ class Ascend(Vllm):
     def options(self, features: Collection[str], limits: Limits, model: Path) -> dict[str, Any]:
         own = {key: value for name in features for key, value in ascend_features.SWITCHES.get(name, {}).items()}
         if "older-cann" in features:
-            del importlib.import_module("torch_npu").npu_chunk_gated_delta_rule
+            vars(importlib.import_module("torch_npu"))["npu_chunk_gated_delta_rule"] = None  # The engine tries it.
         own |= balancing.options(features, limits, model)
         if hasattr(importlib.import_module("vllm_ascend.ascend_config").AscendConfig, "runtime_config_path"):
             own["runtime_config_path"] = str(model.parent / "runtime" / "runtime_config.json")

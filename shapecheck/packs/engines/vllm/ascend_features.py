@@ -3,7 +3,8 @@
 from typing import Any
 
 FACTORS = """
-|w8a8|w8a8-attention|w8a8-dynamic|w8a16|w4a4|flatquant|w4a8|w4a16|w8a8-fp8|mxfp8|mxfp4|w4a8-mxfp|w4a16-mxfp|c8
+|w8a8|w8a8-attention|w8a8-mix|w8a8-dynamic|w8a16|w4a4|flatquant|w4a8|w4a16\
+|w8a8-fp8|mxfp8|mxfp4|w4a8-mxfp|w4a16-mxfp|c8
 |eplb|expert-map|shifted-map |redundant |older-cann
 |shared-dp|shared-overlap|fused-mc2|prefill-mc2|dsa-cp|reduce-sample|block-verify|nz|one-stream|paged
 |split-head|split-mlp|split-embedding|split-output |int8-index|int8-latent|block-store|nz-cache |a3|a5"""
@@ -25,7 +26,8 @@ eager+one-stream|decode-graph+async|eager+dsa-cp chunked+compressed+tp2
 eager+one-stream|eager|eager+dsa-cp chunked+compressed+tp2+w8a8-dynamic
 eager+w8a8-attention|eager+block-store|eager+tp2+dsa-cp+w8a8-dynamic+int8-latent chunked+sparse
 eager+w8a8-attention|decode-graph+nz-cache|decode-graph+dp2+ep+split-output chunked+mla+decode-node
-eager+tight+decode-node+split-embedding|decode-graph+split-mlp chunked+mla+mtp+dp2+ep
+eager+mtp+tight+decode-node+split-embedding|decode-graph+mtp|decode-graph+split-mlp chunked+mla+dp2+ep
+eager+drafts1|decode-graph+async+eager-drafter|eager+dsa-cp chunked+compressed+tp2+mtp
 eager+chunked|eager+w8a8-dynamic moe+tp2+dp2+ep
 eager+dp2+w8a8-dynamic+prefill-mc2|eager+tp2+w4a8 moe+wide+ep+a3
 eager+chunked+hybrid+older-cann
@@ -39,7 +41,7 @@ eager+medusa|eager+async+ngram-gpu|decode-graph+eagle3+eager-drafter|decode-grap
 eager+chunked+eagle+unpadded|eager+chunked+ngram+block-verify|eager+block256
 eager+lora|piecewise+lora+tp2|eager+lora128
 eager+w8a8+tp2|piecewise+w8a8-dynamic|eager+w8a16|eager+w4a4 odd-width
-eager+flatquant|eager+moe+w4a8+nz|eager+moe+w4a16|eager+moe+w8a8-dynamic+tp2+ep+eplb
+eager+w8a8-mix|eager+flatquant|eager+moe+w4a8+nz|eager+moe+w4a16|eager+moe+w8a8-dynamic+tp2+ep+eplb
 eager+moe+w8a8-dynamic|decode-graph+mla+w8a8-dynamic+shared-overlap+six-heads
 eager+a5+odd-width mxfp8|mxfp4|w8a8-fp8
 eager+a5 mla+mxfp8+shared-overlap|moe+mxfp4|mla+w4a8-mxfp|moe+w4a16-mxfp|moe+w8a8-fp8

@@ -28,7 +28,7 @@ _FACTORS = f"""|async |chunked |prefix |preempt {_MODELS} |one-kv-head |odd-widt
 |tight |long |odd-size |tp2|tp4 |pp2 |dp2 |ep |dcp |interleave |routes |decode-node"""
 # Each feature, and others of which it needs one.
 _NEEDS = {
-    "mtp": "mla sparse hybrid hybrid-dense",
+    "mtp": "mla sparse compressed hybrid hybrid-dense",
     "dflash": "qwen",
     "dspark": "qwen",
     "six-heads": "mla",
