@@ -27,7 +27,7 @@ eager+one-stream|eager|eager+dsa-cp chunked+compressed+tp2+w8a8-dynamic
 eager+w8a8-attention|eager+block-store|eager+tp2+dsa-cp+w8a8-dynamic+int8-latent chunked+sparse
 eager+w8a8-attention|decode-graph+nz-cache|decode-graph+dp2+ep+split-output chunked+mla+decode-node
 eager+mtp+tight+decode-node+split-embedding|decode-graph+mtp|decode-graph+split-mlp chunked+mla+dp2+ep
-eager+drafts1|decode-graph+async+eager-drafter|eager+dsa-cp chunked+compressed+tp2+mtp
+eager+drafts1|eager+async|eager+dsa-cp chunked+compressed+tp2+mtp
 eager+chunked|eager+w8a8-dynamic moe+tp2+dp2+ep
 eager+dp2+w8a8-dynamic+prefill-mc2|eager+tp2+w4a8 moe+wide+ep+a3
 eager+chunked+hybrid+older-cann
