@@ -40,7 +40,8 @@ def mistakes(node, names):
 def mutants(file, lines, name):
     rows = file.read_bytes().splitlines()
     for function in (node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.FunctionDef)):
-        for node in ast.walk(function):
+        asserted = {part for node in ast.walk(function) if isinstance(node, ast.Assert) for part in ast.walk(node)}
+        for node in (node for node in ast.walk(function) if node not in asserted):
             if isinstance(node, ast.expr) and node.lineno == node.end_lineno and node.lineno in lines:
                 before = [each for each in ast.walk(function) if getattr(each, "lineno", node.lineno) < node.lineno]
                 names = {
