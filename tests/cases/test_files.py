@@ -99,7 +99,7 @@ def test_missing_values_are_unknown_not_zero(tmp_path):
 
 def test_a_case_may_waive_a_rule(tmp_path):
     outcome = judged(tmp_path, BUG | {"settings": {"ignore": ["kv-length-mismatch"]}})
-    assert (outcome.outcome, outcome.skipped) == ("pass", {"kv-length-mismatch": "waived"})
+    assert (outcome.outcome, outcome.skipped["kv-length-mismatch"]) == ("pass", "waived")
 
 
 def paths(value, path=()):

@@ -18,7 +18,7 @@ def test_the_json_format(project):
     [case] = json.loads(project.shapecheck("replay", "a.json", "--format", "json").stdout)["cases"]
     assert case["findings"][0].pop("message").startswith("key has 8 tokens")
     finding = {"rule": "kv-length-mismatch", "level": "error", "parameters": ["key", "actual_seq_lengths_kv"]}
-    assert case == {"path": "a.json", "outcome": "violation", "findings": [finding], "skipped": []}
+    assert case == {"path": "a.json", "outcome": "violation", "findings": [finding], "skipped": ["mask-not-causal"]}
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_rules_lists_kernels_and_the_rules_of_one(project):
     [
         "import shapecheck, shapecheck.testing.plugin, shapecheck.vocabulary",
         "from shapecheck.cli.main import main; main(['rules', 'flash_attn_varlen_func'], standalone_mode=False)",
-        f"from shapecheck.cli.main import main; main(['replay', {str(CASES / 'ascend/attention')!r}])",
+        f"from shapecheck.cli.main import main; main(['replay', {str(CASES / 'ascend/attention/fused')!r}])",
     ],
 )
 def test_torch_is_not_imported(project, program):

@@ -2,6 +2,7 @@
 
 import ast
 import random
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from shapecheck.core.values.dtypes import dtype_name
 from shapecheck.static.assembly import FullGlobals
 from shapecheck.static.interpreter.state import PathEnded
+from shapecheck.static.models.registry import FUNCTIONS
 from shapecheck.static.run import Worker
 from shapecheck.static.symbolic import sequences, terms
 from shapecheck.static.symbolic.solver import Solver
@@ -55,9 +57,29 @@ nn.MultiheadAttention(n, 1, batch_first=True)(z, z, z)[0] ; nn.GRU(n, k)(z)[0]
 nn.LSTM(n, k, 2, bidirectional=True)(z)[0] ; nn.TransformerEncoderLayer(n, 1, 4)(z) ; nn.Linear(n, k).weight
 nn.Parameter(x) + y ; einops.rearrange(z, "a b c -> c (a b)") ; einops.rearrange(x, "... (h w) -> h ... w", h=n)
 einops.reduce(x, "a b -> b", "sum") ; einops.repeat(x, "a ... -> a r ... 1", r=k)
-einops.einsum(x, y, "a b, b c -> a c") ; einops.rearrange(x, "a 1 -> a")
+einops.einsum(x, y, "a b, b c -> a c") ; einops.rearrange(x, "a 1 -> a") ; F.rms_norm(x, (n,)) ; nn.Identity()(x)
+F.nll_loss(z[0], u * 0).shape ; nn.CrossEntropyLoss(reduction="none")(z[0], u * 0) ; nn.Softmax(d)(x) ; nn.GLU(d)(x)
+nn.LogSoftmax(d)(x) ; nn.Unflatten(d, (n, -1))(x) ; nn.TransformerEncoder(nn.TransformerEncoderLayer(n, 1, 4), 2)(z)
+nn.ParameterList([x, y])[1] ; nn.ModuleDict({"a": nn.Linear(n, k)})["a"](x) ; nn.Buffer(x)
+nn.ParameterDict({"a": x})["a"] ; nn.Sequential(einops.layers.torch.Rearrange("a b c -> c (a b)"))(x)
+nn.Sequential(einops.layers.torch.Reduce("a ... -> a", "max"))(x)
+nn.GLU()(x) ; nn.GRU(n, k, 2, batch_first=True)(x)[1]
 """
-IMPORTS = "import einops, torch, numpy as np, torch.nn as nn, torch.nn.functional as F"
+PLAIN_LAYERS = """ReLU ReLU6 LeakyReLU ELU SELU CELU SiLU Mish Sigmoid LogSigmoid Tanh Softplus Softsign Hardswish
+Hardsigmoid Hardtanh Dropout1d Dropout2d Dropout3d AlphaDropout"""
+# For each number of spatial axes. `s` has one or two axes more.
+SPATIAL = """
+nn.Conv#d(n, 2, k, stride=e % 2 + 1, padding=d % 3, dilation=n % 2 + 1)(s)
+nn.Conv#d(2, 2, k, padding="same", groups=2)(s)
+nn.ConvTranspose#d(n, 2, k, 2, d % 2, e % 2)(s) ; nn.MaxPool#d(k, n, d % 2)(s) ; nn.AvgPool#d(k, n, e % 2)(s)
+nn.AdaptiveMaxPool#d(n)(s) ; nn.AdaptiveAvgPool#d(n)(s) ; nn.BatchNorm#d(n)(s) ; nn.BatchNorm#d(n, affine=False)(s)
+F.conv#d(s, torch.ones(2, n, *[k] * #), stride=2) ; F.conv_transpose#d(s, torch.ones(n, 2, *[k] * #))
+F.max_pool#d(s, k) ; F.avg_pool#d(s, k, n) ; F.adaptive_max_pool#d(s, n) ; F.adaptive_avg_pool#d(s, n)
+"""
+EXPRESSIONS += " ; ".join(f"nn.{name}()(x)" for name in PLAIN_LAYERS.split())
+for count in (1, 2, 3):
+    EXPRESSIONS += re.sub(r"\bs\b", f"s{count}", SPATIAL.replace("#", str(count)))
+IMPORTS = "import einops, einops.layers.torch, torch, numpy as np, torch.nn as nn, torch.nn.functional as F"
 WRITES = ["x[d] = y", "x[:n] = y", "x[..., :1] = y", "x[:, d] = 1.0", "u[1:] = w", "u[d] = n", "a[:n] = b"]
 
 
@@ -70,7 +92,11 @@ def draw(rng):
     u, w = (torch.tensor([rng.randrange(4) for _ in range(rng.randint(1, 3))]) for _ in "uw")
     numbers = {name: rng.randint(-3, 2) for name in "de"} | {name: rng.randint(1, 4) for name in "nk"}
     arrays = {"a": u.numpy().copy(), "b": w.numpy().copy()}
-    return {"x": torch.ones(x), "y": torch.ones(y), "z": torch.ones(shape(3)), "u": u, "w": w, **arrays, **numbers}
+    arrays |= {"x": torch.ones(x), "y": torch.ones(y), "z": torch.ones(shape(3)), "u": u, "w": w}
+    for count in (1, 2, 3):
+        channels = rng.choice([numbers["n"], 2])
+        arrays[f"s{count}"] = torch.ones(*[2] * rng.randint(0, 1), channels, *(2 * size for size in shape(count)))
+    return arrays | numbers
 
 
 def facts(value, with_values=True):
@@ -133,7 +159,7 @@ class Interpreted:
 
 CASES = [("", text.strip()) for line in EXPRESSIONS.split("\n") for text in line.split(";") if text.strip()]
 # A layer's dtype is left unknown, since `Module.to` may change it.
-CASES = [("", f"({text}).shape" if text.startswith("nn.") else text) for _, text in CASES]
+CASES = [("", f"({text}).shape" if re.match(r"nn\.|F\.\w*(conv|pool|norm)", text) else text) for _, text in CASES]
 CASES += [(write, write[0]) for write in WRITES]
 
 
@@ -149,7 +175,7 @@ def test_a_model_agrees_with_the_real_operation(project, write, expression):
         try:
             exec(write, scope)
             real = eval(expression, scope)
-        except (RuntimeError, IndexError, ValueError, AssertionError):
+        except (RuntimeError, LookupError, ValueError, AssertionError):
             real = "refused"
         if isinstance(ours, str) and ours != "refused":
             continue
@@ -157,3 +183,9 @@ def test_a_model_agrees_with_the_real_operation(project, write, expression):
         with_values = getattr(ours, "values", True) is not None
         assert facts(ours, with_values) == facts(real, with_values), shown
     assert compared >= 3
+
+
+def test_each_layer_is_compared():
+    names = [name for name in FUNCTIONS if re.fullmatch(r"(torch\.nn|einops\.layers\.torch)(\.functional)?\.\w+", name)]
+    assert len(names) > 80
+    assert [name for name in names if f".{name.rpartition('.')[2]}(" not in EXPRESSIONS] == []

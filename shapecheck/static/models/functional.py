@@ -138,6 +138,8 @@ def pool(
 ) -> Tensor:
     with_rank(m, x := m.tensor(input), count + 1, count + 2)
     options = [per_axis(m, each, count) for each in (kernel_size, kernel_size if stride is None else stride, padding)]
+    is_inside = t.all_of(*[t.at_most(2 * pad, size) for size, _, pad in zip(*options, strict=True)])
+    fits(m, is_inside, "the padding {padding} is over half of the kernel", padding=padding)
     sizes = [
         t.divide(x.size(at - count) + 2 * pad - k, step) + 1
         for at, (k, step, pad) in enumerate(zip(*options, strict=True))
@@ -152,12 +154,21 @@ def pool_to(count: int, m: Interpreter, input: Value, output_size: Value) -> Ten
     return _slid(m, x, None, list(per_axis(m, output_size, count)))
 
 
+def average_in_space(
+    m: Interpreter, input: Value, kernel_size: Value, stride: Value = None, padding: Value = 0
+) -> Tensor:
+    """Unlike the other pools, it wants the kernel to fit without the padding."""
+    pool(3, m, input, kernel_size)
+    return pool(3, m, input, kernel_size, stride, padding)
+
+
 for _count in (1, 2, 3):
     function(f"{HOME}.conv{_count}d")(functools.partial(convolve, _count))
     function(f"{HOME}.conv_transpose{_count}d")(functools.partial(convolve_transposed, _count))
     for _kind in ("max", "avg"):
         function(f"{HOME}.{_kind}_pool{_count}d")(functools.partial(pool, _count))
         function(f"{HOME}.adaptive_{_kind}_pool{_count}d")(functools.partial(pool_to, _count))
+function(f"{HOME}.avg_pool3d")(average_in_space)
 
 
 @function(f"{HOME}.glu")

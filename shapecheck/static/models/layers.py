@@ -86,7 +86,7 @@ def _by_channel(
     ranks: tuple[int, int | None], name: str, m: Interpreter, field: Callable[[str], Value], input: Value
 ) -> Value:
     shape = with_rank(m, x := m.tensor(input), *ranks)
-    if field("affine") is True:
+    if field("its sizes count") is True:
         has_size(m, x, 1, m.integer(field(name)), "channels")
     return computed(m, x, shape)
 
@@ -98,7 +98,10 @@ _layer("RMSNorm", _norm, _normalised)
 _layer("Identity", lambda m, *args, **kwargs: {}, lambda m, field, input: input)
 _layer(
     "GroupNorm",
-    lambda m, num_groups, num_channels, eps=None, affine=True: {"num_channels": num_channels, "affine": affine},
+    lambda m, num_groups, num_channels, eps=None, affine=True: {
+        "num_channels": num_channels,
+        "its sizes count": affine,
+    },
     functools.partial(_by_channel, (2, None), "num_channels"),
 )
 
@@ -152,7 +155,10 @@ def _register_spatial(count: int) -> None:
     _layer(f"ConvTranspose{count}d", transposed, functools.partial(forward, "conv_transpose"))
     _layer(
         f"BatchNorm{count}d",
-        lambda m, num_features, eps=None, momentum=None, affine=True: {"num_features": num_features, "affine": affine},
+        lambda m, num_features, eps=None, momentum=None, affine=True: {
+            "num_features": num_features,
+            "its sizes count": True,
+        },
         functools.partial(_by_channel, (2 if count == 1 else count + 2, count + 2), "num_features"),
     )
     for kind in ("Max", "Avg"):
@@ -168,9 +174,14 @@ for _count in (1, 2, 3):
     _register_spatial(_count)
 for _name in (
     "ReLU ReLU6 LeakyReLU ELU SELU CELU GELU SiLU Mish Sigmoid LogSigmoid Tanh Softplus Softsign Hardswish Hardsigmoid "
-    "Hardtanh Dropout Dropout1d Dropout2d Dropout3d AlphaDropout"
+    "Hardtanh Dropout Dropout2d Dropout3d AlphaDropout"
 ).split():
     _layer(_name, lambda m, *args, **kwargs: {}, lambda m, field, input: m.call_model("torch.relu", [input], {}))
+_layer(
+    "Dropout1d",
+    lambda m, *args, **kwargs: {},
+    lambda m, field, input: computed(m, x := m.tensor(input), with_rank(m, x, 2, 3)),
+)
 for _name, _function in {
     "Softmax": "softmax",
     "LogSoftmax": "log_softmax",

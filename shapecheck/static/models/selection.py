@@ -68,7 +68,7 @@ def movedim(m: Interpreter, x: Tensor, source: Value, destination: Value) -> Ten
 
 
 def _added(product: str, m: Interpreter, x: Tensor, first: Value, second: Value, **factors: Value) -> Value:
-    return arithmetic.operate(m, "add", m.call_method(m.tensor(first), product, [second], {}), x)
+    return arithmetic.operate_in_place(m, "add", m.call_method(m.tensor(first), product, [second], {}), x)
 
 
 operation("addmm")(functools.partial(_added, "mm"))
