@@ -72,3 +72,47 @@ def test_the_list_of_contracts_is_current(project):
 def test_a_listed_contract_that_is_gone_is_named():
     with pytest.raises(ContractError, match="json does not declare acme"):
         listing.Listed("json", "json", True, "acme.pool").prepare()
+
+
+EVICTING = """
+import sys, torch, shapecheck, torch_npu
+from unittest import mock
+
+def arguments(index):
+    query, cache, lengths = torch.ones(1, 2, 64).half(), torch.ones(2, 128, 2, 64).half(), torch.ones(1).int()
+    return dict(query=query, key_cache=cache, value_cache=cache, num_kv_heads=2, num_heads=2, scale_value=0.1,
+                block_table=torch.zeros(1, 1, dtype=index), context_lens=lengths, out=query)
+
+def split():
+    more = dict(mask=torch.zeros(128, 128).half(), seq_len=torch.ones(1).int())
+    torch_npu._npu_paged_attention_splitfuse(**arguments(torch.int32), **more)
+
+with shapecheck.guard():
+    with mock.patch.dict(sys.modules):
+        torch_npu._npu_paged_attention(**arguments(torch.int32))
+    with mock.patch.dict(sys.modules):
+        split()
+    try:
+        torch_npu._npu_paged_attention(**arguments(torch.int64))
+    except shapecheck.ContractViolation as error:
+        print(str(error).splitlines()[0])
+print(sum(each.pack is None for each in shapecheck.core.contracts.registry.declared.values()))
+"""
+
+
+def test_a_kernel_that_is_first_met_under_mocked_modules_stays_checked(project):
+    project.write("torch_npu.py", "def _npu_paged_attention(**k): ...\ndef _npu_paged_attention_splitfuse(**k): ...")
+    finding, without_pack = project.python("-c", EVICTING).stdout.splitlines()
+    assert "dtype-mismatch" in finding and without_pack == "0"
+
+
+def test_a_projects_package_outlasts_the_later_import_of_ours(project):
+    code = """
+import shapecheck.extend
+with shapecheck.guard():
+    shapecheck.extend.Package("flash_attn", version="0.1")
+with shapecheck.stand_ins("flash_attn"):
+    import flash_attn
+    print(flash_attn.__version__)
+"""
+    assert project.python("-c", code).stdout.startswith("0.1")

@@ -59,6 +59,7 @@ class Replay:
 
 
 def replay(path: Path) -> Replay:
+    loading.load_packs()  # A case may name their enumerations.
     loading.load()
     outcome = Replay(path)
     try:

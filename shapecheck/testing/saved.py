@@ -29,7 +29,8 @@ def case_arguments(path: str | os.PathLike[str], call: int = -1, device: str = "
     import torch
 
     try:
-        loading.load()  # The contracts import the enumerations that a case may name.
+        loading.load_packs()  # These and the contracts import the enumerations that a case may name.
+        loading.load()
         case = read_case(Path(path))
         calls = case.calls
         if not -len(calls) <= call < len(calls):

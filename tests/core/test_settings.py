@@ -57,6 +57,7 @@ def test_the_environment_overrides_the_file_which_is_read_once(project, monkeypa
         ("versions = {vllm = 0.8}", "in quotes"),
         ('versions = {vllm = "latest"}', "not a version of vllm"),
         ('versions = {vlm = "0.8.5"}', "did you mean 'vllm'"),
+        ('versions = {compute-capability = "90"}', "write that of sm_90 as '9.0'"),
         ('versions = {chip = "310"}', "did you mean '310P'"),
         ("mode = warn", "cannot be read.*line 2"),
     ],

@@ -8,7 +8,7 @@ import warnings
 import pytest
 import torch
 
-from shapecheck import guard, stand_ins
+from shapecheck import ContractViolation, guard, stand_ins
 from shapecheck.core.base import counts, settings
 from tests.packs.calls import call, found, ints, judge, t
 from tests.standins.oracle import int32, noise, paged
@@ -157,6 +157,15 @@ def test_new_stand_ins_have_no_first_table():
     for base in (1e4, 1e6):
         with stand_ins("torch_npu"):
             assert not verdicts(rotate, sys.modules["torch_npu"], table(base=base))[0]
+
+
+def test_neither_a_meta_table_nor_a_refused_one_is_the_first(npu):
+    rows, position = torch.ones(1, 128, dtype=torch.half, device="meta"), torch.ones(1, dtype=torch.long, device="meta")
+    npu._npu_rotary_embedding(position, rows, rows, 64, table(rows=16).to("meta"), True)
+    with pytest.raises(ContractViolation, match="position-outside-table"):
+        rotate(npu, table(rows=16), 99)
+    assert not verdicts(rotate, npu, table(), 99)[0]
+    assert verdicts(rotate, npu, table(base=1e6))[0] == {"rotary-table-replaced"}
 
 
 def test_a_case_s_table_is_not_taken_for_the_first(npu):

@@ -1,6 +1,7 @@
 """Which release of a package, and which chip, the rules are applied for."""
 
 import functools
+import re
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -36,6 +37,8 @@ def _chip(value: str) -> str:
 
 
 def _release(package: str, value: str) -> str:
+    if canonical(package) == "compute-capability" and not re.fullmatch(r"\d\d?\.\d", value):
+        raise ValueError(f"{value!r} is not a compute capability; write that of sm_90 as '9.0'")
     try:
         return Version(value).public
     except InvalidVersion:

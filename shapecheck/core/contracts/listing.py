@@ -15,22 +15,23 @@ FILE = Path(__file__).with_name("listing.json")
 
 
 class Listed(Contract):
-    """It becomes a plain contract when `declarer` is imported, which the first look at anything else brings about."""
+    """It becomes a plain contract at the first look at more than its names, which imports `declarer`."""
 
     def __init__(self, declarer: str, module: str, guarded: bool, *spellings: str) -> None:
         self.name, self.spellings, self.module, self.guarded = spellings[0], spellings, module, guarded
-        self._declarer = declarer
+        self._declarer, self._found = declarer, list[Contract]()
 
     def __getattr__(self, name: str) -> Any:
-        importlib.import_module(self._declarer)
-        if isinstance(self, Listed):
+        importlib.import_module(self._declarer)  # This also waits for another thread that is importing it.
+        if not self._found:
             raise ContractError(f"{self._declarer} does not declare {self.name} as {FILE} says; run `make docs`")
+        vars(self).update(vars(self._found[-1]))
+        self.__class__ = Contract  # type: ignore[assignment]
         return getattr(self, name)
 
-    def become(self, contract: Contract) -> bool:
+    def stands_for(self, contract: Contract) -> bool:
         if is_same := (self.spellings, self.guarded) == (contract.spellings, contract.guarded):
-            vars(self).update(vars(contract))
-            self.__class__ = Contract  # type: ignore[assignment]
+            self._found.append(contract)
         return is_same
 
 

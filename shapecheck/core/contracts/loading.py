@@ -14,6 +14,7 @@ from shapecheck.core.base import settings
 from shapecheck.core.base.errors import ContractError, ContractWarning, SettingsError
 from shapecheck.core.base.text import printable
 from shapecheck.core.contracts import callees, declaring, listing, registry
+from shapecheck.core.contracts.packages import PACKAGES
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -76,9 +77,11 @@ _listing = functools.cache(listing.read)
 
 
 def _import_own(names: list[str]) -> None:
-    """Any that is not listed has been tried."""
+    """Any that is not listed has been tried. A package that the project has declared by now stays."""
+    earlier = dict(PACKAGES)
     for name in filter(_listing().modules.__contains__, names):
         importlib.import_module(name)
+    PACKAGES.update(earlier)
 
 
 @functools.cache

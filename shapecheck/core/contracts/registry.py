@@ -16,10 +16,14 @@ listeners: list[Callable[[], None]] = []
 
 
 def register(contract: Contract) -> None:
-    if isinstance(listed := declared.get((contract.module, contract.name)), Listed) and listed.become(contract):
+    known = declared.get(key := (contract.module, contract.name))
+    if isinstance(known, Listed) and known.stands_for(contract):
         return
-    declared.pop((contract.module, contract.name), None)
-    declared[contract.module, contract.name] = contract
+    if known and known.pack:  # The module is imported again, as after a test has restored `sys.modules`.
+        contract.pack = known.pack
+    else:
+        declared.pop(key, None)
+    declared[key] = contract
     changed()
 
 

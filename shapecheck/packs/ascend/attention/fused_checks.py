@@ -26,7 +26,6 @@ ROPE_WIDTH = 64
 LATENT_WIDTH = 512
 LATENT_HEAD_COUNTS = (1, 2, 4, 8, 16, 32, 64, 128)
 TILE_MASKS = ((2048, 2048), (1, 2048, 2048), (1, 1, 2048, 2048))
-NO_LSE = tensor((0,), "float32")
 
 QUERY_LENGTH = Rule(
     "query-length-mismatch",
@@ -446,4 +445,4 @@ def check_call(
         require(out[0].shape[-1] == result_width, common.OUTPUT)
         if with_lse:
             require(out[1].shape == lse_shape, common.OUTPUT)
-    return tensor(result_shape, out_dtype), tensor(lse_shape, "float32") if with_lse else NO_LSE
+    return tensor(result_shape, out_dtype), tensor(lse_shape if with_lse else (0,), "float32")

@@ -26,7 +26,8 @@ def forget() -> None:
 
 def sampled_rows(table: Array) -> Array:
     """A case file's tensor has no address. It is from another process, and asking skips the rule."""
-    return table[[at for at in _POSITIONS if at < len(table)]].tolist() if table.data_ptr() else []
+    rows = table[[at for at in _POSITIONS if at < len(table)]].tolist()
+    return rows if rows and table.data_ptr() else []
 
 
 def rows_that_differ(rows: list[list[float]], first_rows: list[list[float]]) -> int:

@@ -93,7 +93,7 @@ def npu_rotary_embedding(
     require(dtype(positions) in ("int32", "int64"), atb.INDEX_DTYPE, stop=True)
     flat_positions = lengths(positions) if positions.ndim == 1 else lengths(positions.flatten())
     last_row = cos_sin_cache.shape[0] - 1
-    require(each_at_least(flat_positions, 0) and each_at_most(flat_positions, last_row), POSITION_RANGE)
+    require(each_at_least(flat_positions, 0) and each_at_most(flat_positions, last_row), POSITION_RANGE, stop=True)
     first_table.check_table(cos_sin_cache, flat_positions)
     if chip() == "950":
         skip("the limits of Ascend 950 on head, block and rotary widths")
