@@ -123,11 +123,15 @@ class Observer:
         )
 
     def _is_ours(self, frames: Sequence[tuple[CodeType, int]]) -> bool:
-        """Whether code of ours ran below the engine's last line, and did more than pass a call on."""
+        """Whether code of ours ran below the engine's last line, and did more than pass a call on.
+
+        A pack's function that only does so has pytest's `__tracebackhide__` among its variables.
+        """
         for code, line in reversed(frames):
             if self._place(code, line):
                 return False
-            if code.co_filename.startswith(_OURS) and not code.co_filename.startswith(_PASSING_ON):
+            passes_on = code.co_filename.startswith(_PASSING_ON) or "__tracebackhide__" in code.co_varnames
+            if code.co_filename.startswith(_OURS) and not passes_on:
                 return True
         return True
 

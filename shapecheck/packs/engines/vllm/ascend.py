@@ -34,11 +34,16 @@ def _widen_dtypes(torch: Any, patches: Patches) -> None:
     bmm, histc = torch.bmm, torch.histc
 
     def promoting(input: Any, mat2: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
         common = torch.promote_types(input.dtype, mat2.dtype)
         return bmm(input.to(common), mat2.to(common), **options).to(input.dtype)
 
+    def counting(input: Any, *args: Any, **options: Any) -> Any:
+        __tracebackhide__ = True
+        return histc(input.double(), *args, **options).to(input.dtype)
+
     patches.attribute(torch, "bmm", promoting)
-    patches.attribute(torch, "histc", lambda x, *args, **options: histc(x.double(), *args, **options).to(x.dtype))
+    patches.attribute(torch, "histc", counting)
 
 
 Package("pretend_npu", hooks={"torch": Device("npu")})
