@@ -63,6 +63,7 @@ nn.LogSoftmax(d)(x) ; nn.Unflatten(d, (n, -1))(x) ; nn.TransformerEncoder(nn.Tra
 nn.ParameterList([x, y])[1] ; nn.ModuleDict({"a": nn.Linear(n, k)})["a"](x) ; nn.Buffer(x)
 nn.ParameterDict({"a": x})["a"] ; nn.Sequential(einops.layers.torch.Rearrange("a b c -> c (a b)"))(x)
 nn.Sequential(einops.layers.torch.Reduce("a ... -> a", "max"))(x)
+x.reshape(d - 1, -1) ; x.view(d, e - 1) ; x.unflatten(0, (d - 1, -1)) ; x.expand(d - 1, *x.shape)
 nn.GLU()(x) ; nn.GRU(n, k, 2, batch_first=True)(x)[1]
 """
 PLAIN_LAYERS = """ReLU ReLU6 LeakyReLU ELU SELU CELU SiLU Mish Sigmoid LogSigmoid Tanh Softplus Softsign Hardswish

@@ -24,6 +24,8 @@ def _reshaped(m: Interpreter, x: Tensor, sizes: tuple[Int, ...], is_view: bool) 
             return cast(
                 Tensor, m.split(t.equal(size, -1), functools.partial(again, inferred), functools.partial(again, sizes))
             )
+        if isinstance(size, int) or (is_given and t.is_known(size)):
+            m.check(t.at_most(-1, size), rules.RESHAPE, "the shape {shape} has a negative size", shape=sizes)
     count, free = g.numel(m, x), [at for at, size in enumerate(sizes) if t.same(size, -1)]
     given = t.product(size for size in sizes if not t.same(size, -1))
     if free:
@@ -209,7 +211,7 @@ def expand(m: Interpreter, x: Tensor, *sizes: Value) -> Tensor:
         )
     extra = len(wanted) - len(shape)
     result = tuple(shape[at - extra] if t.same(n, -1) and at >= extra >= 0 else n for at, n in enumerate(wanted))
-    fits = not any(t.same(n, -1) for n in result) and g.fits_into(shape, result)
+    fits = not any(isinstance(n, int) and n < 0 for n in result) and g.fits_into(shape, result)
     m.check(fits, rules.BROADCAST, "{input} cannot be expanded to {size}", input=x, size=wanted)
     steps = [t.pick(t.equal(n, 1), 0, step) for n, step in zip(shape, strides or (), strict=False)]
     return g.restrided(x, result, None if strides is None else [0] * extra + steps)
