@@ -76,8 +76,10 @@ class FileCheck:
         self._start_at_callbacks(functions)
         self._start_at_methods(every, spelt := dict(kernel_calls(globals, source)))
         for function in every:
-            has_layers = function.owner is not None and spelling.has_layers(function.node, function.owner.node)
-            if function.node not in self.entered and (globals.reach.has_own_shapes(function.node) or has_layers):
+            node, owner = function.node, function.owner
+            if node not in self.entered and (
+                globals.reach.has_own_shapes(node) or (owner is not None and spelling.has_layers(node, owner.node))
+            ):
                 self._start_at(function, alone=True)
         for call in source.nodes if "shapecheck" in source.text or "jaxtyped" in source.text else ():
             if isinstance(call, ast.Call) and self._wraps_by_hand(call):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from shapecheck.static.interpreter.globals import Globals
 from shapecheck.static.source.index import Site, Source
-from shapecheck.static.source.syntax import name_of, statements
+from shapecheck.static.source.syntax import name_of
 
 _OPERATOR = re.compile(r"torch\.ops\.(?!aten\.|prims\.|higher_order\.|load_library)\w+\.\w")
 _NO_KERNEL = re.compile(r"_*([A-Z]|(is|has|can|use|supports?)_)")
@@ -19,8 +19,7 @@ def kernel_calls(globals: Globals, source: Source) -> Iterator[tuple[Site, str]]
     words = {home.rstrip(".").rpartition(".")[2] for home in reach.kernel_homes} | {"torch.ops", "triton"}
     if not reach.names(source) and not _LAUNCH.search(text) and not any(word in text for word in words):
         return
-    nodes = [node for node in statements(source.tree.body, True) if isinstance(node, ast.Import | ast.ImportFrom)]
-    imports = {name: target.dotted for node in nodes for name, target in source.imports(node)}
+    imports = {name: target.dotted for node in source.import_statements for name, target in source.imports(node)}
     classes = tuple(f"{dotted}." for dotted in imports.values() if globals.has_methods(dotted))
     spellings = (each for name in globals.contracts.names for each in globals.contracts.spellings(name))
     methods = {each.rpartition(".")[2] for each in spellings if each.startswith(classes)} if classes else set()

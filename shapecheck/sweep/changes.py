@@ -134,7 +134,6 @@ class Reach:
             return True
 
     def likeliest_first(self, groups: list[list[Scenario]], changed: Lines) -> list[list[Scenario]]:
-        """Configurations that have never run come last."""
         runs = [self._run_of(group) for group in groups]
         near = {name: _functions_around(_text(self._source / name), lines) for name, lines in changed.items()}
         return [groups[at] for at in ordering.likeliest_first(runs, near)]

@@ -99,7 +99,8 @@ def test_missing_values_are_unknown_not_zero(tmp_path):
 
 def test_a_case_may_waive_a_rule(tmp_path):
     outcome = judged(tmp_path, BUG | {"settings": {"ignore": ["kv-length-mismatch"]}})
-    assert (outcome.outcome, outcome.skipped["kv-length-mismatch"]) == ("pass", "waived")
+    skipped = {"kv-length-mismatch": "waived", "mask-not-causal": "the case holds no values for a tensor"}
+    assert (outcome.outcome, outcome.skipped) == ("pass", skipped)
 
 
 def paths(value, path=()):

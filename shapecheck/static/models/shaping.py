@@ -19,12 +19,13 @@ def _reshaped(m: Interpreter, x: Tensor, sizes: tuple[Int, ...], is_view: bool) 
     for at, size in enumerate(sizes):
         # An unknown size, or one of an engine's, is taken not to be -1.
         is_given = isinstance(size, t.Term) and all(Tag.PARAMETER in s.tags for s in t.inputs(size.symbols))
-        if is_given and t.is_known(size) and m.decide(t.equal(size, -1)) is None:
+        is_given = is_given and t.is_known(size)
+        if is_given and m.decide(t.equal(size, -1)) is None:
             inferred, again = (*sizes[:at], -1, *sizes[at + 1 :]), functools.partial(_reshaped, m, x, is_view=is_view)
             return cast(
                 Tensor, m.split(t.equal(size, -1), functools.partial(again, inferred), functools.partial(again, sizes))
             )
-        if isinstance(size, int) or (is_given and t.is_known(size)):
+        if isinstance(size, int) or is_given:
             m.check(t.at_most(-1, size), rules.RESHAPE, "the shape {shape} has a negative size", shape=sizes)
     count, free = g.numel(m, x), [at for at, size in enumerate(sizes) if t.same(size, -1)]
     given = t.product(size for size in sizes if not t.same(size, -1))

@@ -101,6 +101,11 @@ class Source:
     def nodes(self) -> list[ast.AST]:
         return descendants(self.tree)
 
+    @functools.cached_property
+    def import_statements(self) -> list[ast.Import | ast.ImportFrom]:
+        """Also those inside functions and classes."""
+        return [node for node in statements(self.tree.body, True) if isinstance(node, ast.Import | ast.ImportFrom)]
+
     def check_depth(self) -> None:
         for statement in self.tree.body:
             # Every level takes at least one character, so a short statement cannot be too deep.
@@ -261,7 +266,7 @@ class Index:
     def imported_by(self, source: Source) -> set[Source]:
         """The modules that a module imports from."""
         try:
-            nodes = [n for n in statements(source.tree.body, True) if isinstance(n, ast.Import | ast.ImportFrom)]
+            nodes = source.import_statements
         except SourceError:
             return set()
         found: set[Source] = set()

@@ -27,7 +27,7 @@ def uses_mocks(source: Source) -> bool:
         return False
     if summary_of(source.tree).called.isdisjoint(_REPLACING):
         return False
-    nodes = [node for node in statements(source.tree.body, True) if isinstance(node, ast.Import | ast.ImportFrom)]
+    nodes = source.import_statements
     imported = [f"{getattr(node, 'module', '')}.{alias.name}" for node in nodes for alias in node.names]
     fixtures = {argument.arg for _, node, _ in source.functions for argument in node.args.args}
     return any("mock" in name.split(".") for name in imported) or not fixtures.isdisjoint({"monkeypatch", "mocker"})
